@@ -1,0 +1,1 @@
+"""Tune, evaluate, export and serve retrieval models."""

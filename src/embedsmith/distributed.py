@@ -1,0 +1,69 @@
+"""The processes of one job, as torchrun starts them. One process alone needs no torch."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from embedsmith.errors import UserError
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0)) if size() > 1 else 0
+
+
+def size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def join(timeout_minutes: float = 60) -> None:
+    """Connect to the other ranks, once: gloo for CPU tensors and NCCL for CUDA tensors."""
+    if size() == 1:
+        return
+    import atexit
+
+    import torch
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        if torch.cuda.is_available():
+            torch.cuda.set_device(local_rank())
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes))
+        atexit.register(dist.destroy_process_group)
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's `value`, in rank order, on every rank."""
+    if size() == 1:
+        return [value]
+    import torch.distributed as dist
+
+    join()
+    values: list[Any] = [None] * size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def barrier() -> None:
+    gather(None)
+
+
+def on_first_rank(work: Callable[[], T]) -> T:
+    """Run `work` on rank 0 alone. Every rank gets its result, or raises its `UserError`."""
+    result: Any = None
+    if rank() == 0:
+        try:
+            result = work()
+        except UserError as error:
+            result = error
+    result = gather(result)[0]
+    if isinstance(result, UserError):
+        raise result
+    return result

@@ -1,0 +1,1 @@
+"""The eval stage: metrics, intervals and the report."""

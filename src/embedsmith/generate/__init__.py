@@ -1,0 +1,1 @@
+"""The sdg stage: questions for passages."""

@@ -1,0 +1,1 @@
+"""Model specs, tokenizing, packed execution, saving and loading."""

@@ -1,0 +1,1 @@
+"""The prep stage: splits, mined negatives and data checks."""

@@ -1,0 +1,1 @@
+"""Exact dense search, stored vectors and lexical search."""

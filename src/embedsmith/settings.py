@@ -1,0 +1,191 @@
+"""Typed settings, and the YAML files and `key=value` words that fill them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from embedsmith.errors import UserError, did_you_mean
+from embedsmith.layout import Layout
+
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+LocalPath = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+class Settings(BaseModel):
+    """The docstring under a field is its help text."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """Validate `values`, with errors in the user's words."""
+        for key in values:
+            if key not in cls.model_fields:
+                raise UserError(f"Unknown setting '{key}'.{did_you_mean(str(key), cls.model_fields)}")
+        try:
+            return cls.model_validate({key: _plain(value) for key, value in values.items()})
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = f"Setting '{first['loc'][0]}': " if first["loc"] else ""
+            raise UserError(f"{key}{first['msg'].removeprefix('Value error, ')}.") from None
+
+    def identity(self, *ignored: str) -> dict[str, Any]:
+        """The settings as part of a fingerprint, less those that cannot change the result."""
+        return self.model_dump(mode="json", exclude={"artifact_root", "overwrite", *ignored})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+class StageSettings(Settings):
+    artifact_root: LocalPath = Path("output/embed")
+    """The folder under which the stages find and leave their files."""
+    overwrite: bool = False
+    """Replace output files that embedsmith did not write, or that were edited since."""
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.artifact_root)
+
+
+class LoadSettings(Settings):
+    """How a model is run."""
+
+    device: str | None = None
+    """A torch device such as cpu or cuda:1. Default: CUDA if there is one."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with a model. Off, such a model is refused."""
+    attn_implementation: Literal["sdpa", "eager", "flash_attention_2", "flash_attention_3"] | None = None
+    """Accepted from NVIDIA's configs and ignored: the fastest kernel that gives right results is used."""
+
+
+class SpecSettings(Settings):
+    """Changes to what the model's own folder says. Unset, the folder decides."""
+
+    query_prefix: str | None = None
+    """Text put directly before each query. Default: the model's own."""
+    passage_prefix: str | None = None
+    """Text put directly before each passage. Default: the model's own."""
+    query_max_length: PositiveInt | None = None
+    """Tokens read of a query. Default: the model's own."""
+    passage_max_length: PositiveInt | None = None
+    """Tokens read of a passage. Default: the model's own."""
+    pooling: Literal["avg", "mean", "cls", "last", "max", "weighted_avg"] | None = None
+    """How token states become one vector. Default: the model's own, else avg."""
+    l2_normalize: bool | None = None
+    """Scale vectors to length 1. Default: the model's own, else true."""
+    add_bos_token: bool | None = None
+    """Force the start token onto each text."""
+    add_eos_token: bool | None = None
+    """Force the end token onto each text."""
+    is_causal: bool | None = None
+    """Whether a decoder's tokens see only earlier ones. Default: the model's own."""
+
+    def spec_changes(self) -> dict[str, Any]:
+        """Keyword arguments for `Embedder.load`."""
+        return self.model_dump(include=set(SpecSettings.model_fields), exclude_none=True)
+
+
+def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
+    """Read `a.b=1`, `--a.b 1`, `--a.b=1`, `--flag` and `--no-flag` into nested values."""
+    values: dict[str, Any] = {}
+    pending = list(words)
+    while pending:
+        word = pending.pop(0)
+        key, equals, text = word.partition("=")
+        if key.startswith("--"):
+            key = key[2:].replace("-", "_")
+            if not equals and pending and not _starts_setting(pending[0]):
+                text = pending.pop(0)
+            elif not equals:
+                key, text = (key[3:], "false") if key.startswith("no_") else (key, "true")
+        elif not equals or not key:
+            raise UserError(f"Cannot read '{word}'. Write a setting as key=value or --key value.")
+        value = _parse_value(text)
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        values = merged(values, value)
+    return values
+
+
+def _starts_setting(word: str) -> bool:
+    key, equals, _ = word.partition("=")
+    return word.startswith("--") or (bool(equals) and key.replace(".", "_").isidentifier())
+
+
+def _parse_value(text: str) -> Any:
+    """Null, booleans, numbers, lists and maps as YAML writes them. All else stays text, spaces included."""
+    import yaml
+
+    try:
+        value = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return text
+    if len(text) > 1 and text[0] + text[-1] in ("[]", '""', "''"):
+        return value
+    if text[:1] == "{" and isinstance(value, dict) and None not in value.values():
+        return value
+    if text.lower() in ("null", "true", "false") or (type(value) in (int, float) and str(value) == text):
+        return value
+    return text
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` laid over it, section by section."""
+    result = dict(base)
+    for key, value in changes.items():
+        both_sections = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both_sections else value
+    return result
+
+
+def read_config(path: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """A YAML file under `overrides`, with its `defaults:` files inherited and `${...}` filled in."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    overrides = overrides or {}
+    try:
+        config = OmegaConf.create(merged(_inherited(path, ()), overrides))
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{path}, key '{error.full_key}': {str(error).splitlines()[0]}") from None
+    return values
+
+
+def _inherited(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    import yaml
+    from omegaconf import OmegaConf
+
+    if path.resolve() in children:
+        raise UserError(f"{path} inherits from itself. Remove the loop in 'defaults'.")
+    if not path.is_file():
+        raise UserError(f"There is no config file {path}.")
+    try:
+        with path.open("rb") as file:
+            values: Any = OmegaConf.to_container(OmegaConf.load(file))
+    except (yaml.YAMLError, OSError, RecursionError) as error:
+        raise UserError(f"{path} is not a valid YAML config: {error}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold 'key: value' lines, not a list.")
+    parents = values.pop("defaults", None) or []
+    result: dict[str, Any] = {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        file_name = str(parent) if str(parent).endswith((".yaml", ".yml")) else f"{parent}.yaml"
+        result = merged(result, _inherited(path.parent / file_name, (*children, path.resolve())))
+    return merged(result, values)

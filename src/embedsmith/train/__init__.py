@@ -1,0 +1,1 @@
+"""The finetune stage and the training loop."""
