@@ -1,0 +1,184 @@
+"""A `ModelSpec` as sentence-transformers files: reads every dialect, writes the oldest one that can say it.
+
+`embedsmith.json` holds only what those files cannot, so that no setting is stored twice.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from embedsmith.artifacts import write_json
+from embedsmith.errors import UserError
+from embedsmith.models.source import read_json
+from embedsmith.models.spec import DenseSpec, Kind, ModelSpec
+
+FORMAT_VERSION = 1
+NEMOTRON_TEMPLATE = "question:{query} \n \n passage:{passage}"
+
+_OWN_FILE = "embedsmith.json"
+_IDENTITY = "torch.nn.modules.linear.Identity"
+_POOLING_FLAGS = {
+    "cls": "pooling_mode_cls_token",
+    "mean": "pooling_mode_mean_tokens",
+    "max": "pooling_mode_max_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+_POSITIONS_START_AT_2 = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer")
+
+
+def folder_kind(folder: Path) -> Kind:
+    """What the model in `folder` was saved as."""
+    architecture = "".join(read_json(folder / "config.json").get("architectures") or [])
+    saved_as = read_json(folder / "config_sentence_transformers.json").get("model_type")
+    is_reranker = saved_as == "CrossEncoder" if saved_as else "SequenceClassification" in architecture
+    return "reranker" if is_reranker else "embedder"
+
+
+def read_spec(folder: Path, kind: Kind | None = None) -> ModelSpec:
+    kind = kind or folder_kind(folder)
+    config = read_json(folder / "config.json")
+    text = config.get("text_config") or config.get("llm_config") or config
+    own = read_json(folder / _OWN_FILE)
+    if own.pop("version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise UserError(f"{folder} was written by a newer embedsmith. Upgrade embedsmith to open it.")
+    transformer = read_json(folder / "sentence_bert_config.json")
+    general = read_json(folder / "config_sentence_transformers.json")
+
+    offset = 2 if text.get("model_type") in _POSITIONS_START_AT_2 else 0
+    limit = text.get("max_position_embeddings", text.get("n_positions", 512)) - offset
+    tokenizer_limit = read_json(folder / "tokenizer_config.json").get("model_max_length")
+    length = int(min(transformer.get("max_seq_length") or tokenizer_limit or limit, limit))
+    legacy = str(text.get("model_type")).endswith("_bidirec")
+    bidirectional = legacy or (text.get("use_bidirectional_attention") and "gemma" not in text["model_type"])
+    values: dict[str, Any] = {
+        "query_max_length": length,
+        "passage_max_length": length,
+        "lower_case": bool(transformer.get("do_lower_case")),
+        "is_causal": text.get("is_causal", False if bidirectional else None),
+    }
+    if kind == "embedder":
+        prompts = general.get("prompts") or {}
+        default = prompts.get(general.get("default_prompt_name"), "")
+        passage = [prompts[name] for name in ("document", "passage", "corpus") if prompts.get(name)]
+        causal_lm = (
+            "ForCausalLM" in "".join(config.get("architectures") or []) and values["is_causal"] is not False
+        )
+        values |= {
+            "query_prefix": prompts.get("query") or default,
+            "passage_prefix": passage[0] if passage else default,
+            "pooling": config.get("pooling", "lasttoken" if causal_lm else "mean"),
+            # Search is by dot product, so a model that is compared by cosine is normalised.
+            "l2_normalize": general.get("similarity_fn_name") != "dot",
+        }
+    else:
+        values |= {
+            "l2_normalize": False,
+            "pooling": config.get("pooling", "mean") if legacy else "lasttoken",
+            "score_temperature": config.get("temperature", 1.0) if legacy else 1.0,
+            "prompt_template": NEMOTRON_TEMPLATE if legacy else None,
+        }
+    if kind == folder_kind(folder):
+        values |= _read_modules(folder) | own
+    return ModelSpec(kind=kind, position_limit=limit, **values)
+
+
+def _read_modules(folder: Path) -> dict[str, Any]:
+    values: dict[str, Any] = {"dense": ()}
+    for module in read_json(folder / "modules.json"):
+        name = module["type"].rsplit(".", 1)[-1]
+        config = read_json(folder / module["path"] / "config.json")
+        if name == "Pooling":
+            flagged = [mode for mode, flag in _POOLING_FLAGS.items() if config.get(flag)]
+            modes = config.get("pooling_mode") or flagged or "mean"
+            values["pooling"] = modes if isinstance(modes, str) else "+".join(modes)
+            values["include_prompt"] = config.get("include_prompt", True)
+        elif name == "Dense" and not config.get("use_residual") and "l2_normalize" not in values:
+            activation = config.get("activation_function", "Tanh").rsplit(".", 1)[-1]
+            shape = config["in_features"], config["out_features"], config.get("bias", True)
+            values["dense"] += (DenseSpec(*shape, activation, module["path"]),)
+        elif name == "Normalize":
+            values["l2_normalize"] = True
+        elif name != "Transformer" or module["path"]:
+            raise UserError(
+                f"{folder / 'modules.json'} lists a {name} module in '{module['path']}', which embedsmith cannot "
+                "run. Use a model made of a Transformer, then Pooling, plain Dense layers and Normalize."
+            )
+    return values
+
+
+def write_spec(folder: Path, spec: ModelSpec, width: int, pooled: bool) -> list[Path]:
+    """Write the spec, and return the subfolder for each Dense layer's weights.
+
+    `width` is the size of a token state; `pooled` is false for a stock classifier, which pools by itself.
+    """
+    modules: list[tuple[str, dict[str, Any] | None]] = [("Transformer", None)]
+    own: dict[str, Any] = {}
+    if pooled:
+        # sentence-transformers has no plain sum; after normalising, it is the mean.
+        mode = "mean" if spec.pooling == "sum" else spec.pooling
+        flags = {flag: name == mode for name, flag in _POOLING_FLAGS.items()}
+        modules.append(
+            ("Pooling", {"word_embedding_dimension": width, **flags, "include_prompt": spec.include_prompt})
+        )
+        own |= {"pooling": "sum"} if spec.pooling == "sum" else {}
+    for layer in spec.dense:
+        config = {"in_features": layer.in_features, "out_features": layer.out_features, "bias": layer.bias}
+        activation = f"torch.nn.modules.activation.{layer.activation}"
+        output = (
+            {"module_output_name": "scores"} if spec.kind == "reranker" and layer is spec.dense[-1] else {}
+        )
+        function = _IDENTITY if layer.activation == "Identity" else activation
+        modules.append(("Dense", {**config, "activation_function": function, **output}))
+    if spec.l2_normalize:
+        modules.append(("Normalize", None))
+
+    transformer: dict[str, Any] = {
+        "max_seq_length": spec.passage_max_length,
+        "do_lower_case": spec.lower_case,
+    }
+    if spec.kind == "embedder":
+        general: dict[str, Any] = {
+            "prompts": {"query": spec.query_prefix, "document": spec.passage_prefix},
+            "default_prompt_name": None,
+            "similarity_fn_name": "cosine" if spec.l2_normalize else "dot",
+        }
+        own |= (
+            {"query_max_length": spec.query_max_length}
+            if spec.query_max_length != spec.passage_max_length
+            else {}
+        )
+    else:
+        general = {"model_type": "CrossEncoder", "activation_fn": _IDENTITY}
+        transformer |= _reranker_inputs(spec, pooled)
+        own |= {"score_temperature": spec.score_temperature}
+
+    paths = [f"{index}_{name}" if index else "" for index, (name, _) in enumerate(modules)]
+    listing = [
+        {
+            "idx": index,
+            "name": str(index),
+            "path": paths[index],
+            "type": f"sentence_transformers.models.{name}",
+        }
+        for index, (name, _) in enumerate(modules)
+    ]
+    write_json(folder / "modules.json", listing)
+    write_json(folder / "sentence_bert_config.json", transformer)
+    write_json(folder / "config_sentence_transformers.json", general)
+    write_json(folder / _OWN_FILE, {"version": FORMAT_VERSION, **own})
+    for path, (_, module_config) in zip(paths, modules, strict=True):
+        if module_config is not None:
+            write_json(folder / path / "config.json", module_config)
+    return [folder / path for path in paths if path.endswith("Dense")]
+
+
+def _reranker_inputs(spec: ModelSpec, pooled: bool) -> dict[str, Any]:
+    output = {"method": "forward", "method_output_name": "last_hidden_state" if pooled else "logits"}
+    templated = spec.prompt_template is not None
+    return {
+        "transformer_task": "feature-extraction" if pooled else "sequence-classification",
+        "module_output_name": "token_embeddings" if pooled else "scores",
+        "modality_config": {"text": output}
+        | ({"message": {**output, "format": "flat"}} if templated else {}),
+    } | ({"processing_kwargs": {"chat_template": {"chat_template": "reranking"}}} if templated else {})

@@ -1,0 +1,178 @@
+"""What embedders and rerankers share: loading, saving and running over many texts."""
+
+import dataclasses
+import shutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+import torch
+import xxhash
+from safetensors.torch import load_file, save_file
+
+from embedsmith.artifacts import fingerprint
+from embedsmith.errors import UserError
+from embedsmith.models.backbone import load_backbone
+from embedsmith.models.device import compute_dtype, pack_budget, pick_device
+from embedsmith.models.folder import folder_kind, write_spec
+from embedsmith.models.network import Network
+from embedsmith.models.packing import plan_packs
+from embedsmith.models.source import resolve_model
+from embedsmith.models.spec import Kind, ModelSpec
+from embedsmith.models.tokenizing import Encoded, TextTokenizer
+
+T = TypeVar("T")
+Advance = Callable[[int], None]
+
+_TEXTS_TOKENIZED_AT_ONCE = 4096
+
+
+class TextModel:
+    kind: ClassVar[Kind]
+
+    def __init__(self, network: Network, tokenizer: TextTokenizer, folder: Path) -> None:
+        self.network, self.tokenizer, self.folder = network, tokenizer, folder
+        self.pack_tokens = pack_budget(network.device, network.width)
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.network.spec
+
+    @property
+    def dimension(self) -> int:
+        """The length of a vector."""
+        if self.network.classifier:
+            return 1
+        return self.spec.dense[-1].out_features if self.spec.dense else self.network.width
+
+    @classmethod
+    def load(
+        cls,
+        name: str | Path,
+        device: str | torch.device | None = None,
+        trust_remote_code: bool = False,
+        *,
+        tokenizer: str | Path | None = None,
+        extract_submodel: str | None = None,
+        trainable: bool = False,
+        **spec_changes: Any,
+    ) -> Self:
+        """Load a Hub model, a model folder, a run's folder or a checkpoint.
+
+        `spec_changes` override fields of `ModelSpec`. `trainable` keeps fp32 weights on a GPU too, and lets
+        a reranker start with a new head.
+        """
+        folder, device = resolve_model(name), pick_device(device)
+        if cls.kind == "embedder" and folder_kind(folder) == "reranker":
+            raise UserError(f"{name} is a reranker, not an embedding model. Use the rerank commands for it.")
+        texts = TextTokenizer.load(name, trust_remote_code, cls.kind, tokenizer, **spec_changes)
+        spec = texts.spec
+        classifier = cls.kind == "reranker" and not spec.dense
+        model = load_backbone(
+            folder,
+            spec,
+            classifier=classifier,
+            dtype=torch.float32 if trainable or classifier else compute_dtype(device),
+            trust_remote_code=trust_remote_code,
+            extract_submodel=extract_submodel,
+            new_head=trainable,
+        )
+        network = Network(model, spec, texts.pad_id, classifier)
+        for layer, layer_spec in zip(network.dense, spec.dense, strict=True):
+            path = folder / str(layer_spec.path) / "model.safetensors"
+            if not path.is_file():
+                raise UserError(
+                    f"{path} is missing. Save the model again with a current sentence-transformers."
+                )
+            layer.load_state_dict(_scaled(load_file(path), spec, layer_spec, spec.score_temperature))
+        if classifier and (spec.pooling, spec.score_temperature) != ("lasttoken", 1.0):
+            if not hasattr(model, "score"):
+                raise UserError(
+                    f"{name} has its own scoring head. Remove the pooling and temperature of the model."
+                )
+            network = network.without_stock_head()
+        network.to(device).eval().pack_if_exact()
+        return cls(network, texts, folder)
+
+    def save(self, folder: Path) -> None:
+        """Write a folder that this library and sentence-transformers both load."""
+        network, spec = self.network, self.spec
+        self.tokenizer.save(folder)
+        if (
+            network.classifier
+        ):  # the keys that older sentence-transformers read, or they would apply a sigmoid
+            identity = "torch.nn.modules.linear.Identity"
+            network.model.config.sentence_transformers = {"activation_fn": identity}
+            network.model.config.sbert_ce_default_activation_function = identity
+            network.model.config.pad_token_id = self.tokenizer.pad_id
+        network.model.save_pretrained(folder)
+        paths = write_spec(folder, spec, network.width, pooled=not network.classifier)
+        for layer, layer_spec, path in zip(network.dense, spec.dense, paths, strict=True):
+            weights = _scaled(layer.state_dict(), spec, layer_spec, 1 / spec.score_temperature)
+            save_file(weights, path / "model.safetensors")
+        for notice in (*self.folder.glob("LICENSE*"), *self.folder.glob("NOTICE*")):
+            if notice.is_file() and not (folder / notice.name).exists():
+                shutil.copyfile(notice, folder / notice.name)
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of all that decides the results, wherever it was loaded from. Not for a model in training."""
+        weights = xxhash.xxh3_128()
+        for tensor in self.network.state_dict().values():
+            weights.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        incidental = ("_name_or_path", "architectures", "transformers_version", "dtype")
+        config = {
+            key: value for key, value in self.network.model.config.to_dict().items() if key not in incidental
+        }
+        spec = dataclasses.replace(
+            self.spec, add_bos_token=False, add_eos_token=False
+        )  # the tokenizer has these
+        precision = compute_dtype(self.network.device)
+        return fingerprint(
+            [weights.hexdigest(), str(config), spec, self.tokenizer.backend.to_str(), precision]
+        )
+
+    @torch.inference_mode()
+    def run(self, texts: Sequence[Encoded], advance: Advance = lambda _: None) -> torch.Tensor:
+        """The network's output for tokenized texts, in their order, on its device."""
+        network = self.network
+        result = torch.empty(len(texts), self.dimension, device=network.device)
+        packs = plan_packs([len(text.ids) for text in texts], self.pack_tokens, not network.packed)
+        outputs = []
+        for indices in packs:
+            outputs.append(network(network.pack([texts[index] for index in indices])))
+            advance(len(indices))
+        if outputs:
+            result[[index for indices in packs for index in indices]] = torch.cat(outputs)
+        return result
+
+    def _run_all(
+        self, items: Sequence[T], tokenize: Callable[[Sequence[T]], list[Encoded]], advance: Advance
+    ) -> np.ndarray:
+        """Run `items` block by block, tokenizing the next block meanwhile."""
+        step = _TEXTS_TOKENIZED_AT_ONCE
+        result = np.empty((len(items), self.dimension), np.float32)
+        texts = tokenize(items[:step])
+        with ThreadPoolExecutor(1) as pool:
+            for start in range(0, len(items), step):
+                following = items[start + step : start + 2 * step]
+                upcoming = pool.submit(tokenize, following) if len(following) else None
+                result[start : start + step] = self.run(texts, advance).cpu().numpy()
+                texts = upcoming.result() if upcoming else []
+        if not np.isfinite(result).all():
+            raise UserError(
+                f"The model in {self.folder} gives values that are not finite. Its weights are damaged."
+            )
+        return result
+
+
+def _scaled(
+    weights: dict[str, torch.Tensor], spec: ModelSpec, layer: object, factor: float
+) -> dict[str, torch.Tensor]:
+    """On disk a reranker's temperature is folded into its last layer, so that other libraries apply it too."""
+    return {
+        name: tensor.float() * (factor if layer is spec.dense[-1] else 1) for name, tensor in weights.items()
+    }

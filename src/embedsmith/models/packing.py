@@ -1,0 +1,72 @@
+"""Tokenized texts to the tensors of one forward pass, under a token budget."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedsmith.models.attention import Boundaries
+from embedsmith.models.tokenizing import Encoded
+
+_MOST_PADDING = 0.1
+
+
+@dataclass(frozen=True)
+class Pack:
+    inputs: dict[str, Any]  # for the transformers model
+    pooled: Tensor  # [texts, longest], true at the tokens that pooling reads
+    slots: Tensor | None = None  # packed only: each token's place in the flattened `pooled`
+
+
+def plan_packs(lengths: Sequence[int], budget: int, padded: bool) -> list[list[int]]:
+    """Group texts, longest first, into passes of at most `budget` tokens. A longer text goes alone."""
+    packs: list[list[int]] = []
+    used = longest = 0
+    for index in np.argsort(-np.asarray(lengths), kind="stable").tolist():
+        cost = longest if padded else lengths[index]
+        wasteful = padded and used > budget / 4 and lengths[index] < longest * (1 - 2 * _MOST_PADDING)
+        if not packs or used + cost > budget or wasteful:
+            packs.append([])
+            used, longest = 0, lengths[index]
+            cost = longest
+        packs[-1].append(index)
+        used += cost
+    return packs
+
+
+def make_pack(
+    texts: Sequence[Encoded], device: torch.device, *, pad_id: int, first_position: int | None
+) -> Pack:
+    """Lay `texts` end to end with positions counted from `first_position`, or pad them when that is None."""
+
+    def tensor(array: np.ndarray, dtype: torch.dtype = torch.int64) -> Tensor:
+        result = torch.from_numpy(array).to(dtype)
+        return (
+            result.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else result.to(device)
+        )
+
+    lengths = np.array([len(text.ids) for text in texts])
+    columns = np.arange(lengths.max())
+    real = columns < lengths[:, None]
+    skipped = np.minimum([text.unpooled for text in texts], lengths - 1)
+    pooled = tensor(real & (columns >= skipped[:, None]), torch.bool)
+    flat = {"input_ids": np.concatenate([text.ids for text in texts])}
+    if types := [text.types for text in texts if text.types is not None]:
+        flat["token_type_ids"] = np.concatenate(types)
+
+    if first_position is None:
+        inputs: dict[str, Any] = {"attention_mask": tensor(real)}
+        for name, values in flat.items():
+            grid = np.full(real.shape, pad_id if name == "input_ids" else 0)
+            grid[real] = values
+            inputs[name] = tensor(grid)
+        return Pack(inputs, pooled)
+
+    slots = np.flatnonzero(real)
+    flat["position_ids"] = slots % len(columns) + first_position
+    inputs = {name: tensor(values[None]) for name, values in flat.items()}
+    offsets = tensor(np.concatenate([[0], lengths.cumsum()]), torch.int32)
+    return Pack({**inputs, "boundaries": Boundaries(tuple(lengths.tolist()), offsets)}, pooled, tensor(slots))

@@ -1,0 +1,188 @@
+"""Text to token ids, exactly as the spec says, for every stage."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tokenizers import Tokenizer, normalizers, processors
+
+from embedsmith.errors import UserError
+from embedsmith.models.folder import read_spec
+from embedsmith.models.source import read_json, resolve_model
+from embedsmith.models.spec import Kind, ModelSpec, split_template
+from embedsmith.records import Role
+
+_TEMPLATE_NAME = "reranking"
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    types: np.ndarray | None = None  # segment ids of a sentence pair
+    unpooled: int = 0  # leading tokens that pooling leaves out
+
+
+class TextTokenizer:
+    def __init__(self, backend: Tokenizer, spec: ModelSpec, pretrained: Any = None) -> None:
+        """`pretrained` is the transformers tokenizer around `backend`; only `save` needs it."""
+        self.backend, self.spec, self._pretrained = backend, spec, pretrained
+        self._cutters: dict[int, Tokenizer] = {}
+
+    @classmethod
+    def load(
+        cls,
+        name: str | Path,
+        trust_remote_code: bool = False,
+        kind: Kind | None = None,
+        tokenizer: str | Path | None = None,
+        **spec_changes: Any,
+    ) -> "TextTokenizer":
+        """The tokenizer of the model `name`, or of the model `tokenizer` under `name`'s spec."""
+        from transformers import AutoTokenizer, PreTrainedConfig
+
+        folder = resolve_model(name)
+        spec = read_spec(folder, kind)
+        source = folder if tokenizer is None or str(tokenizer) == str(name) else tokenizer
+        # Without a config, transformers would look for code behind a type such as llama_bidirec.
+        legacy = str(read_json(Path(source) / "config.json").get("model_type")).endswith("_bidirec")
+        try:
+            pretrained = AutoTokenizer.from_pretrained(
+                source,
+                trust_remote_code=trust_remote_code,
+                **({"config": PreTrainedConfig()} if legacy else {}),
+            )
+            backend = pretrained.backend_tokenizer
+        except (OSError, ValueError, AttributeError) as error:
+            raise UserError(f"Cannot load a fast tokenizer (tokenizer.json) from {source}: {error}") from None
+        backend.no_truncation()
+        backend.no_padding()
+        if spec.kind == "reranker":
+            spec = spec.changed(prompt_template=_saved_template(pretrained))
+        spec = spec.changed(**spec_changes)
+        _force_special_tokens(pretrained, spec)
+        if spec.lower_case:
+            backend.normalizer = normalizers.Sequence(
+                [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+            )
+        return cls(backend, spec, pretrained)
+
+    @property
+    def pad_id(self) -> int:
+        return getattr(self._pretrained, "pad_token_id", None) or 0
+
+    @property
+    def uses_types(self) -> bool:
+        """Whether the model takes segment ids."""
+        is_pair = self.spec.kind == "reranker" and self.spec.prompt_template is None
+        return is_pair and "token_type_ids" in self._pretrained.model_input_names
+
+    def overhead(self, role: Role) -> int:
+        """The tokens that the prefix and the special tokens add to a text."""
+        return len(self.backend.encode(self.spec.prefix(role)))
+
+    def texts(
+        self, texts: Sequence[str], role: Role, max_length: int | None = None, prefix: str | None = None
+    ) -> list[Encoded]:
+        prefix = self.spec.prefix(role) if prefix is None else prefix
+        unpooled = 0
+        if prefix and not self.spec.include_prompt:
+            unpooled = len(self.backend.encode(prefix)) - len(_special_tokens(self.backend)[1])
+        cutter = self._cutter(max_length or self.spec.max_length(role))
+        encodings = cutter.encode_batch_fast([prefix + text for text in texts])
+        return [Encoded(self._ids(encoding), None, unpooled) for encoding in encodings]
+
+    def pairs(self, pairs: Sequence[tuple[str, str]], max_length: int | None = None) -> list[Encoded]:
+        inputs: list[Any] = [(query, passage) for query, passage in pairs]
+        if self.spec.prompt_template is not None:
+            parts = split_template(self.spec.prompt_template)
+            inputs = [_fill(parts, query=query, passage=passage) for query, passage in pairs]
+        encodings = self._cutter(max_length or self.spec.passage_max_length).encode_batch_fast(inputs)
+        typed = self.uses_types
+        return [
+            Encoded(self._ids(each), np.array(each.type_ids, np.int8) if typed else None)
+            for each in encodings
+        ]
+
+    def save(self, folder: Path) -> None:
+        self._pretrained.model_max_length = self.spec.passage_max_length
+        self._pretrained.chat_template = None
+        if self._pretrained.pad_token is None:  # other libraries cannot batch without one
+            self._pretrained.pad_token = self._pretrained.eos_token or self._pretrained.unk_token
+        if self.spec.prompt_template is not None:
+            self._pretrained.chat_template = {
+                _TEMPLATE_NAME: _as_jinja(self.spec.prompt_template, self.backend)
+            }
+        self._pretrained.save_pretrained(folder)
+
+    def _ids(self, encoding: Any) -> np.ndarray:
+        # An empty text has no tokens under a tokenizer that adds none, but it still needs a vector.
+        return np.array(encoding.ids or [self.pad_id], np.int32)
+
+    def _cutter(self, max_length: int) -> Tokenizer:
+        """A copy for each length, since threads share these and truncation is state."""
+        if max_length not in self._cutters:
+            cutter = Tokenizer.from_str(self.backend.to_str())
+            cutter.enable_truncation(
+                max_length, direction=getattr(self._pretrained, "truncation_side", "right")
+            )
+            self._cutters[max_length] = cutter
+        return self._cutters[max_length]
+
+
+def _fill(parts: list[str], **fields: str) -> str:
+    return "".join(fields[part] if index % 2 else part for index, part in enumerate(parts))
+
+
+def _special_tokens(backend: Tokenizer) -> tuple[list[str], list[str]]:
+    """The tokens that are put before and after a single text."""
+    encoding = backend.encode("a")
+    own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
+    return encoding.tokens[: own[0]], encoding.tokens[own[-1] + 1 :]
+
+
+def _force_special_tokens(pretrained: Any, spec: ModelSpec) -> None:
+    """Build forced tokens into the tokenizer, so that whoever loads the saved one adds them too."""
+    backend = pretrained.backend_tokenizer
+    before, after = _special_tokens(backend)
+    start = (
+        [pretrained.bos_token]
+        if spec.add_bos_token and pretrained.bos_token not in (None, *before[:1])
+        else []
+    )
+    end = (
+        [pretrained.eos_token]
+        if spec.add_eos_token and pretrained.eos_token not in (None, *after[-1:])
+        else []
+    )
+    if start or end:
+        before, after = start + before, after + end
+        backend.post_processor = processors.TemplateProcessing(
+            single=[*before, "$A", *after],
+            pair=[*before, "$A", *after, "$B:1", *after],
+            special_tokens=[(token, backend.token_to_id(token)) for token in dict.fromkeys(before + after)],
+        )
+
+
+def _as_jinja(template: str, backend: Tokenizer) -> str:
+    """The pair template as the chat template that sentence-transformers applies, special tokens included."""
+    before, after = _special_tokens(backend)
+    parts = split_template(template)
+    parts[0], parts[-1] = "".join(before) + parts[0], "".join(after)
+    roles = {"query": "query", "passage": "document"}
+    return "".join(
+        f"{{{{ (messages | selectattr('role', 'eq', '{roles[part]}') | first).content }}}}"
+        if index % 2
+        else f"{{{{ {json.dumps(part, ensure_ascii=False)} }}}}"
+        for index, part in enumerate(parts)
+    )
+
+
+def _saved_template(pretrained: Any) -> str | None:
+    if not isinstance(pretrained.chat_template, dict) or _TEMPLATE_NAME not in pretrained.chat_template:
+        return None
+    pair = [{"role": "query", "content": "\0q"}, {"role": "document", "content": "\0p"}]
+    text = pretrained.apply_chat_template(pair, chat_template=_TEMPLATE_NAME, tokenize=False)
+    before, after = _special_tokens(pretrained.backend_tokenizer)
+    text = text.removeprefix("".join(before)).removesuffix("".join(after))
+    return text.replace("{", "{{").replace("}", "}}").replace("\0q", "{query}").replace("\0p", "{passage}")

@@ -1,0 +1,132 @@
+"""The packed engine against the plain transformers model, one text at a time."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+
+import tiny
+from embedsmith.models import attention
+from embedsmith.models.embedder import Embedder
+from embedsmith.models.packing import plan_packs
+from embedsmith.models.reranker import Reranker
+
+TEXTS = [*tiny.texts(9), "tide", "tide"]
+SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+CASES = [(family, {}) for family in tiny.FAMILIES] + [
+    ("llama", {"is_causal": False}),
+    ("qwen3", SLIDING),
+    ("qwen3", {**SLIDING, "is_causal": False}),
+]
+
+
+def assert_same_gradients(ours, plain):
+    expected = {name: weight.grad for name, weight in plain.named_parameters() if weight.grad is not None}
+    assert len(expected) > 10
+    found = dict(ours.named_parameters())
+    for name, gradient in expected.items():
+        torch.testing.assert_close(found[name].grad, gradient, atol=2e-5, rtol=1e-3, msg=name)
+
+
+@pytest.mark.parametrize(("family", "changes"), CASES)
+def test_vectors_and_gradients_equal_the_plain_models(tiny_model, family, changes):
+    folder = tiny_model(family, **changes)
+    plain, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    states = [plain(**tokenizer(text, return_tensors="pt")).last_hidden_state[0] for text in TEXTS]
+    expected = torch.nn.functional.normalize(torch.stack([each.mean(0) for each in states]))
+
+    embedder = Embedder.load(folder, device="cpu")
+    network = embedder.network
+    assert network.packed == (family != "mpnet")
+    vectors = network(network.pack(embedder.tokenizer.texts(TEXTS, "passage")))
+    torch.testing.assert_close(vectors, expected, atol=1e-5, rtol=0)
+    embedder.pack_tokens = 50
+    np.testing.assert_allclose(embedder.encode_passages(TEXTS), expected.detach(), atol=1e-5)
+
+    direction = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
+    expected.backward(direction)
+    vectors.backward(direction)
+    assert_same_gradients(network.model, plain)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_scores_and_gradients_equal_the_plain_classifiers(tiny_model, family):
+    folder = tiny_model(family, classifier=True)
+    plain = AutoModelForSequenceClassification.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    pairs = list(zip(tiny.texts(len(TEXTS), seed=1, longest=6), TEXTS, strict=True))
+    expected = torch.cat([plain(**tokenizer(*pair, return_tensors="pt")).logits for pair in pairs])
+
+    reranker = Reranker.load(folder, device="cpu")
+    assert reranker.network.packed == (family != "mpnet")
+    scores = reranker.network(reranker.network.pack(reranker.tokenizer.pairs(pairs)))
+    torch.testing.assert_close(scores, expected, atol=1e-5, rtol=0)
+    expected.mean().backward()
+    scores.mean().backward()
+    assert_same_gradients(reranker.network.model, plain)
+
+
+def test_a_model_that_packs_wrongly_is_padded_instead(tiny_embedder, monkeypatch, caplog):
+    expected = Embedder.load(tiny_embedder, device="cpu").encode_passages(TEXTS)
+    grouped = attention.grouped_attention
+
+    def leaky(query, key, value, boundaries, *rest):
+        return grouped(query, key, value, attention.Boundaries((len(query),), boundaries.offsets), *rest)
+
+    monkeypatch.setattr(attention, "grouped_attention", leaky)
+    embedder = Embedder.load(tiny_embedder, device="cpu")
+    assert not embedder.network.packed
+    assert "packed states differ" in caplog.text
+    np.testing.assert_allclose(embedder.encode_passages(TEXTS), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("shares_heads", [True, False])
+def test_the_gpu_kernel_accepts_our_call(monkeypatch, shares_heads):
+    """Without a GPU, torch can still check the arguments, shapes and types, forward and backward."""
+    if not shares_heads:
+        monkeypatch.setattr(attention, "_kernel_shares_heads", lambda: False)
+    query = torch.empty(12, 4, 8, device="meta", requires_grad=True)
+    key = torch.empty(12, 2, 8, device="meta", requires_grad=True)
+    boundaries = attention.Boundaries((7, 5), torch.empty(3, dtype=torch.int32, device="meta"))
+    result = attention.varlen_attention(query, key, key.bfloat16(), boundaries, 0.3, (-1, 0))
+    assert (result.shape, result.dtype) == (query.shape, torch.bfloat16)
+    result.sum().backward()
+    assert key.grad.shape == key.shape
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("family", "changes"), CASES)
+def test_a_gpu_agrees_with_the_cpu(tiny_model, family, changes):
+    results = []
+    for device in ("cpu", "cuda"):
+        embedder = Embedder.load(tiny_model(family, **changes), device=device, trainable=True)
+        network = embedder.network
+        assert network.packed == (family != "mpnet")
+        vectors = network(network.pack(embedder.tokenizer.texts(TEXTS, "passage")))
+        vectors[:, ::2].sum().backward()
+        gradient = torch.cat(
+            [weight.grad.flatten() for weight in network.parameters() if weight.grad is not None]
+        )
+        results.append((vectors.detach().cpu(), gradient.cpu()))
+    assert torch.cosine_similarity(results[0][0], results[1][0]).min() > 0.999
+    assert torch.cosine_similarity(results[0][1], results[1][1], dim=0) > 0.99
+    in_bf16 = Embedder.load(tiny_model(family, **changes), device="cuda").encode_passages(TEXTS)
+    assert (in_bf16 * results[0][0].numpy()).sum(1).min() > 0.995
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 300), max_size=60), st.integers(1, 600), st.booleans())
+def test_packs_hold_each_text_once_within_the_budget(lengths, budget, padded):
+    packs = plan_packs(lengths, budget, padded)
+    assert sorted(index for pack in packs for index in pack) == list(range(len(lengths)))
+    for pack in packs:
+        sizes = [lengths[index] for index in pack]
+        assert len(pack) == 1 or (max(sizes) * len(sizes) if padded else sum(sizes)) <= budget
+
+
+def test_empty_inputs(tiny_embedder):
+    embedder = Embedder.load(tiny_embedder)
+    assert embedder.encode_queries([]).shape == (0, 32)
+    assert np.linalg.norm(embedder.encode_queries([""])) == pytest.approx(1, abs=1e-5)

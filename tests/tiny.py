@@ -1,0 +1,97 @@
+"""Tiny real models with random weights, and a small corpus with a vocabulary of its own."""
+
+import random
+
+TOPICS = {
+    "tides": "moon ocean gravity coast water wave harbour sailor current shore",
+    "bread": "flour yeast oven dough crust baker loaf knead salt grain",
+    "chess": "pawn knight bishop rook queen gambit board check player opening",
+    "trains": "rail engine station signal track carriage ticket platform steam bridge",
+    "bees": "hive honey pollen nectar swarm wax flower drone sting meadow",
+    "violins": "string bow maple varnish tune concert peg scroll rosin melody",
+}
+FILLER = ["the", "a", "of", "and", "with", "near", "makes", "needs", "follows", "under", "every", "some"]
+
+
+def sentence(rng, topic, words=10):
+    pool = TOPICS[topic].split()
+    return (
+        " ".join(rng.choice(pool if rng.random() < 0.7 else FILLER) for _ in range(words)).capitalize() + "."
+    )
+
+
+def texts(count, seed=0, longest=40):
+    """Texts of mixed lengths."""
+    rng = random.Random(seed)
+    return [sentence(rng, rng.choice(list(TOPICS)), rng.randint(1, longest)) for _ in range(count)]
+
+
+def make_tokenizer(family):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=700,
+        special_tokens=["<s>", "<pad>", "</s>", "<unk>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts(300), trainer)
+    decoder = family in DECODERS
+    backend.post_processor = processors.TemplateProcessing(
+        single="<s> $A" if decoder else "<s> $A </s>",
+        pair="<s> $A <s> $B" if decoder else "<s> $A </s> $B:1 </s>:1",
+        special_tokens=[("<s>", 0), ("</s>", 2)],
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="<pad>",
+        unk_token="<unk>",
+        model_max_length=128,
+        model_input_names=["input_ids", *["token_type_ids"] * (family == "bert"), "attention_mask"],
+    )
+
+
+DECODERS = ("llama", "qwen3", "ministral3")
+FAMILIES = ("bert", "xlm-roberta", "modernbert", "mpnet", *DECODERS)
+
+
+def make_model(folder, family="bert", classifier=False, **changes):
+    """Save a two-layer model of `family` with its tokenizer, and return the folder."""
+    import torch
+    from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+
+    tokenizer = make_tokenizer(family)
+    settings = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 160,
+        "initializer_range": 0.1,
+        "bos_token_id": 0,
+        "pad_token_id": 1,
+        "eos_token_id": 2,
+    }
+    if family in DECODERS:
+        settings |= {"num_key_value_heads": 2, "head_dim": 8}
+    if family == "modernbert":
+        settings |= {
+            "local_attention": 8,
+            "global_attn_every_n_layers": 2,
+            "cls_token_id": 0,
+            "sep_token_id": 2,
+        }
+    if classifier:
+        settings["num_labels"] = 1
+    torch.manual_seed(0)
+    auto = AutoModelForSequenceClassification if classifier else AutoModel
+    auto.from_config(AutoConfig.for_model(family, **settings | changes)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
