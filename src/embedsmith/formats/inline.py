@@ -1,0 +1,144 @@
+"""Training rows that hold their passages' text: AutoModel's inline JSONL, and tables of pairs."""
+
+import ast
+import csv
+import re
+import warnings
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from embedsmith.errors import UserError
+from embedsmith.formats.corpora import Corpus
+from embedsmith.formats.examples import Dataset, Example, Reference, ids, rejected
+from embedsmith.formats.tables import Row, as_text, read_rows, write_jsonl
+from embedsmith.records import content_id
+
+INLINE = "__inline__"
+
+# AutoModel's names come first; the others are those of sentence-transformers, FlagEmbedding and Tevatron.
+_QUERY = ("query", "question", "anchor")
+_POSITIVE = (
+    *("pos_doc", "positive", "positives", "pos", "positive_passages"),
+    *("passage", "document", "context", "answer"),
+)
+_NEGATIVE = re.compile(r"(neg_doc|negatives?|neg|negative_passages|hard[_ ]negatives?)([_ ]?\d+)?")
+_LABEL = ("label", "relevance", "relevant", "score")
+_QUESTION_ID = ("question_id", "id", "query_id")
+_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+
+
+def read_inline(path: Path) -> Dataset:
+    dataset = Dataset({}, [])
+    irrelevant: dict[tuple[str, str], list[Reference]] = defaultdict(list)
+    cells = path.suffix.lower() in (".csv", ".tsv")
+    for index, row in enumerate(read_rows(path, _QUERY)):
+        question, corpus_id = row.required(*_QUERY), row.text("corpus_id") or INLINE
+        if corpus_id not in dataset.corpora:
+            dataset.corpora[corpus_id] = Corpus(corpus_id, {})
+        positive = next((name for name in _POSITIVE if name in row.values), None)
+        if positive is None:
+            raise UserError(
+                f"{row.place}: there is no 'pos_doc' field (found: {', '.join(row.values)}). "
+                "Give that name to the passage that answers the query."
+            )
+        negative = [name for name in row.values if _NEGATIVE.fullmatch(name)]
+        passages = dataset.corpora[corpus_id].passages
+        positives = _references(row, positive, passages, cells)
+        if not negative and _labelled_irrelevant(row):
+            irrelevant[corpus_id, question] += positives
+            continue
+        negatives = [item for name in negative for item in _references(row, name, passages, cells)]
+        used = {"", "query", "question", "anchor", "question_id", "corpus_id", positive, *negative}
+        extra = {key: value for key, value in row.values.items() if key not in used}
+        question_id = row.text(*_QUESTION_ID) or f"{path.name}:{index}"
+        dataset.examples.append(
+            Example(question_id, question, corpus_id, positives, negatives, extra, row.place)
+        )
+    if not dataset.examples:
+        raise UserError(f"{path} holds no query with a relevant passage.")
+    for example in dataset.examples:
+        example.negatives += irrelevant.get((example.corpus_id, example.question), [])
+    return dataset
+
+
+def _labelled_irrelevant(row: Row) -> bool:
+    """A table of (query, passage, label) lists its negatives as rows labelled 0."""
+    name = next((name for name in _LABEL if name in row.values), None)
+    label = str(row.values[name]).strip().lower() if name else "1"
+    try:
+        return (_WORDS[label] if label in _WORDS else float(label.replace(",", "."))) <= 0
+    except ValueError:
+        raise UserError(
+            f"{row.place}: '{name}' is '{label[:40]}'. Write 1 for a relevant passage and 0 for an irrelevant "
+            "one, or rename the field if it means something else."
+        ) from None
+
+
+def _references(row: Row, name: str, passages: dict[str, str], cells: bool) -> list[Reference]:
+    value = _list_in_cell(row.values[name]) if cells else row.values[name]
+    references = []
+    for item in value if isinstance(value, list) else [value]:
+        details: Reference = {}
+        if isinstance(item, dict):
+            if item.get("image"):
+                raise UserError(f"{row.place}: '{name}' holds an image. Only text passages are supported.")
+            if "text" not in item:
+                raise UserError(
+                    f"{row.place}: an item of '{name}' has no text. Passages named by id need a .json file "
+                    'of the form {"corpus": {"path": ...}, "data": [...]}.'
+                )
+            document = Row(row.place, item)
+            details = {"score": item["score"]} if "score" in item else {}
+            item = f"{title} {document.text('text')}" if (title := document.text("title")) else item["text"]
+        if (text := as_text(item, row.place, name)).strip():
+            passages[key := content_id(text)] = text
+            references.append({"id": key, **details})
+    return references
+
+
+def _list_in_cell(cell: str) -> Any:
+    """pandas saves a list of texts as `['a', 'b']`."""
+    if cell.startswith(("['", '["', "[]")) and cell.endswith("]"):
+        with suppress(ValueError, SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
+            if isinstance(items := ast.literal_eval(cell), list) and all(type(item) is str for item in items):
+                return items
+    return cell
+
+
+def _texts(dataset: Dataset, example: Example) -> tuple[list[str], list[str]]:
+    passages = dataset.corpora[example.corpus_id].passages
+    negatives = [reference for reference in example.negatives if not rejected(reference)]
+    return [passages[key] for key in ids(example.positives)], [passages[key] for key in ids(negatives)]
+
+
+def write_inline(dataset: Dataset, path: Path) -> None:
+    def row(example: Example) -> dict[str, Any]:
+        positives, negatives = _texts(dataset, example)
+        fields = {
+            "question_id": example.id,
+            "query": example.question,
+            "pos_doc": positives,
+            "neg_doc": negatives,
+        }
+        corpus = {} if example.corpus_id == INLINE else {"corpus_id": example.corpus_id}
+        return fields | corpus | {key: value for key, value in example.extra.items() if key not in fields}
+
+    write_jsonl(path, map(row, dataset.examples))
+
+
+def write_pairs(dataset: Dataset, path: Path, separator: str) -> None:
+    """One line for each positive, with the question's negatives in numbered columns."""
+    width = max((len(_texts(dataset, example)[1]) for example in dataset.examples), default=0)
+    origins = ["origin"] * any(example.origin != "user" for example in dataset.examples)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, delimiter=separator)
+        writer.writerow(
+            ["question_id", *origins, "query", "pos_doc", *(f"neg_doc_{n + 1}" for n in range(width))]
+        )
+        for example in dataset.examples:
+            positives, negatives = _texts(dataset, example)
+            start = [example.id, *(example.origin for _ in origins), example.question]
+            padding = [""] * (width - len(negatives))
+            writer.writerows([*start, positive, *negatives, *padding] for positive in positives)
