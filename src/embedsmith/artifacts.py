@@ -5,12 +5,13 @@ import logging
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from embedsmith import distributed
 from embedsmith.errors import UserError
 from embedsmith.version import __version__
 
@@ -85,25 +86,30 @@ class Output:
         self.folder, self.stage, self.names, self.overwrite = folder, stage, names, overwrite
         self._manifest_path = folder / STATE_DIR / f"{stage}.json"
 
-    def produce(self, inputs: object, build: Callable[[Path], Summary]) -> Summary:
+    def produce(self, inputs: object, build: Callable[[Path], Summary], together: bool = False) -> Summary:
         """Return the stored summary if these inputs made the files; otherwise make them.
 
         `inputs` must cover all that the result depends on. `build` writes into the empty folder that it is
         given and returns a JSON summary. Its files move into place only when it has finished.
+
+        Under torchrun rank 0 builds alone, or with `together` every rank calls `build` and rank 0 writes.
         """
-        if (summary := self.reusable(inputs)) is not None:
+        if (summary := distributed.on_first_rank(lambda: self.reusable(inputs))) is not None:
             log.info("%s: up to date", self.stage)
             return summary
-        self.check_writable()
-        with exclusive(self.folder, self.stage):
-            scratch = self.folder / STATE_DIR / f"{self.stage}.partial"
-            shutil.rmtree(scratch, ignore_errors=True)
-            scratch.mkdir()
-            try:
-                self._publish(scratch, inputs, build(scratch))
-            finally:
+        scratch = self.folder / STATE_DIR / f"{self.stage}.partial"
+        with ExitStack() as stack:
+
+            def begin() -> None:
+                self.check_writable()
+                stack.enter_context(exclusive(self.folder, self.stage))
+                stack.callback(shutil.rmtree, scratch, ignore_errors=True)
                 shutil.rmtree(scratch, ignore_errors=True)
-        return self._manifest()["summary"]
+                scratch.mkdir()
+
+            distributed.on_first_rank(begin)
+            built = build(scratch) if together else distributed.on_first_rank(lambda: build(scratch))
+            return distributed.on_first_rank(lambda: self._publish(scratch, inputs, built))
 
     def reusable(self, inputs: object) -> Summary | None:
         manifest = self._manifest()
@@ -129,7 +135,7 @@ class Output:
                 at_risk += [f"{name}/{file}" for file in _files_under(self.folder / name)]
         self._refuse_foreign(at_risk, recorded)
 
-    def _publish(self, scratch: Path, inputs: object, summary: Summary) -> None:
+    def _publish(self, scratch: Path, inputs: object, summary: Summary) -> Summary:
         old = self._manifest()["files"]
         new = {name: [digest(scratch / name)] for name in _files_under(scratch)}
         self._refuse_foreign([*(old | new)], old)
@@ -143,6 +149,7 @@ class Output:
             shutil.move(scratch / name, self.folder / name)
         finished = {"fingerprint": fingerprint([__version__, inputs]), "summary": summary}
         write_json(self._manifest_path, {"version": MANIFEST_VERSION, "files": new, **finished})
+        return self._manifest()["summary"]
 
     def _refuse_foreign(self, names: Sequence[str], recorded: dict[str, list[str]]) -> None:
         for name in () if self.overwrite else names:

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
 from embedsmith.errors import UserError, did_you_mean
 from embedsmith.layout import Layout
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+DEFAULT_MODELS = {"embedder": DEFAULT_EMBEDDER, "reranker": DEFAULT_RERANKER}
 
 LocalPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
@@ -99,6 +100,22 @@ class SpecSettings(Settings):
     def spec_changes(self) -> dict[str, Any]:
         """Keyword arguments for `Embedder.load`."""
         return self.model_dump(include=set(SpecSettings.model_fields), exclude_none=True)
+
+
+class PairSettings(Settings):
+    """Changes to what a reranker's own folder says."""
+
+    prompt_template: str | None = None
+    """Rerankers: the pair as one text, with {query} and {passage}. Default: the model's own."""
+    rerank_max_length: PositiveInt | None = None
+    """Rerankers: tokens read of a pair. Default: the model's own."""
+    score_temperature: PositiveFloat | None = None
+    """Rerankers built on a decoder: divides the scores, in the saved model too."""
+
+    def pair_changes(self) -> dict[str, Any]:
+        """Keyword arguments for `Reranker.load`."""
+        changes = self.model_dump(include=set(PairSettings.model_fields), exclude_none=True)
+        return {key.replace("rerank_", "passage_"): value for key, value in changes.items()}
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:

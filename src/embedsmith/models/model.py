@@ -58,12 +58,13 @@ class TextModel:
         tokenizer: str | Path | None = None,
         extract_submodel: str | None = None,
         trainable: bool = False,
+        new_head: bool = False,
         **spec_changes: Any,
     ) -> Self:
         """Load a Hub model, a model folder, a run's folder or a checkpoint.
 
-        `spec_changes` override fields of `ModelSpec`. `trainable` keeps fp32 weights on a GPU too, and lets
-        a reranker start with a new head.
+        `spec_changes` override fields of `ModelSpec`. `trainable` keeps fp32 weights on a GPU too. With it
+        or `new_head`, a reranker may be made of a model that has no scoring head.
         """
         folder, device = resolve_model(name), pick_device(device)
         if cls.kind == "embedder" and folder_kind(folder) == "reranker":
@@ -78,7 +79,7 @@ class TextModel:
             dtype=torch.float32 if trainable or classifier else compute_dtype(device),
             trust_remote_code=trust_remote_code,
             extract_submodel=extract_submodel,
-            new_head=trainable,
+            new_head=new_head or trainable,
         )
         network = Network(model, spec, texts.pad_id, classifier)
         for layer, layer_spec in zip(network.dense, spec.dense, strict=True):

@@ -1,0 +1,104 @@
+"""Systems' runs to the contents of eval_results.json: NVIDIA's sections, with intervals added."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from embedsmith.evaluate.metrics import FAMILIES, Run, compare, per_query
+from embedsmith.records import Collection
+
+FORMAT_VERSION = 1
+
+_WRITERS = {
+    "user": "queries that came with your data",
+    "llm": "queries that a language model wrote, which is weak evidence for people's queries",
+    "cutout": "queries cut from the documents, which is weak evidence for people's queries",
+}
+_NAMES = {"base": "the base model", "finetuned": "the tuned model", "retriever": "the retriever alone"}
+
+
+def score_runs(
+    runs: Mapping[str, Run], collection: Collection, k_values: Sequence[int], pairs: Sequence[tuple[str, str]]
+) -> dict[str, Any]:
+    """A section for each run, and under `_comparisons` one for each (after, before) of `pairs` that ran."""
+    values = {name: per_query(run, collection.qrels, k_values) for name, run in runs.items()}
+    results: dict[str, Any] = {
+        name: {
+            section: {f"{label}@{k}": round(float(each[f"{label}@{k}"].mean()), 5) for k in k_values}
+            for section, label, _ in FAMILIES
+        }
+        for name, each in values.items()
+    }
+    results["_comparisons"] = {
+        f"{after}_vs_{before}": {
+            metric: {
+                key: round(value, 5)
+                for key, value in compare(scores, values[after][metric])._asdict().items()
+            }
+            for metric, scores in values[before].items()
+        }
+        for after, before in pairs
+        if after in values and before in values
+    }
+    headline = f"NDCG@{10 if 10 in k_values else max(k_values)}"
+    origins = Counter(
+        str(collection.metadata.get(query, {}).get("origin", "user")) for query in collection.qrels
+    )
+    results["_metadata"] = {
+        "version": FORMAT_VERSION,
+        "k_values": list(k_values),
+        "headline": headline,
+        "queries": len(collection.qrels),
+        "passages": len(collection.passages),
+        "query_origins": dict(origins),
+    }
+    results["_per_query"] = {
+        "query_ids": list(collection.qrels),
+        **{name: each[headline].round(5).tolist() for name, each in values.items()},
+    }
+    return results
+
+
+def verdict(results: Mapping[str, Any], after: str, before: str) -> str:
+    """One sentence on whether `after` beats `before`."""
+    metric = results["_metadata"]["headline"]
+    change = results["_comparisons"][f"{after}_vs_{before}"][metric]
+    word = (
+        "beats"
+        if change["low"] > 0
+        else "is worse than"
+        if change["high"] < 0
+        else "is not clearly different from"
+    )
+    old, new = (results[name]["NDCG"][metric] for name in (before, after))
+    return (
+        f"{_NAMES[after].capitalize()} {word} {_NAMES[before]}: n{metric[1:]} {new:.3f} against {old:.3f} "
+        f"({change['delta']:+.3f}; 95% interval {change['low']:+.3f} to {change['high']:+.3f})."
+    )
+
+
+def evidence(results: Mapping[str, Any]) -> str:
+    """One sentence on who wrote the test queries."""
+    metadata = results["_metadata"]
+    parts = [
+        f"{count:,} {_WRITERS.get(origin, _WRITERS['user'])}"
+        for origin, count in metadata["query_origins"].items()
+    ]
+    return f"Searched {metadata['passages']:,} passages with {'; and '.join(parts)}."
+
+
+def table(results: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """A heading and rows: each metric for each system, then the first comparison with its interval."""
+    systems = [name for name in results if not name.startswith("_")]
+    compared = list(results["_comparisons"].items())[:1]
+    heading = ["metric", *systems, *(f"{name.replace('_vs_', ' - ')} (95% interval)" for name, _ in compared)]
+    rows = [
+        [
+            metric,
+            *(f"{results[name][section][metric]:.3f}" for name in systems),
+            *("{delta:+.3f} ({low:+.3f} to {high:+.3f})".format(**each[metric]) for _, each in compared),
+        ]
+        for section, *_ in FAMILIES
+        for metric in results[systems[0]][section]
+    ]
+    return heading, rows

@@ -1,0 +1,173 @@
+"""The eval stage: base, tuned and BM25 on a BEIR folder; for rerankers, over a frozen first stage."""
+
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from embedsmith import distributed
+from embedsmith.artifacts import Output, Summary, digest, write_json
+from embedsmith.errors import UserError
+from embedsmith.formats.beir import collection_files, read_collection
+from embedsmith.formats.hub import local_path
+from embedsmith.models.source import model_digest
+from embedsmith.records import Collection
+from embedsmith.settings import (
+    DEFAULT_MODELS,
+    LoadSettings,
+    LocalPath,
+    PairSettings,
+    SpecSettings,
+    StageSettings,
+)
+
+if TYPE_CHECKING:
+    from embedsmith.evaluate.metrics import Run
+
+log = logging.getLogger(__name__)
+
+RESULTS = "eval_results.json"
+REPORT = "report.html"
+
+_Systems = dict[str, tuple[str, dict[str, Any]]]  # a section's name, its model, and how that is loaded
+
+
+class EvalConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
+    kind: Literal["embedder", "reranker"] = "embedder"
+    """What is evaluated. The embed and rerank commands set it."""
+    eval_data_path: str | None = None
+    """A BEIR folder. Default: the test set that prep made."""
+    eval_split: str = "test"
+    """Which of the folder's qrels are used."""
+    base_model: str | None = None
+    """The model before tuning. Default: the one that finetune started from."""
+    finetuned_model_path: str | None = None
+    """The tuned model. Default: the one under artifact_root, if there is one."""
+    eval_base: bool = True
+    """Evaluate the base model."""
+    eval_finetuned: bool = True
+    """Evaluate the tuned model."""
+    k_values: list[PositiveInt] = Field([1, 5, 10, 100], min_length=1)
+    """The cut-offs of the metrics. For a reranker, those beyond top_k are left out."""
+    ignore_identical_ids: bool = False
+    """Drop a hit whose id is the query's own, for collections whose queries are also in the corpus."""
+    retrieval_model: str = DEFAULT_MODELS["embedder"]
+    """Rerankers: the embedding model that finds the candidates."""
+    top_k: PositiveInt | None = None
+    """Rerankers: candidates for each query. Default: 100 on a GPU, 20 on a CPU."""
+    output_dir: LocalPath | None = None
+    """Where eval_results.json and report.html go. Default: artifact_root."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.kind == "embedder" and (self.pair_changes() or self.top_k):
+            raise ValueError(
+                "prompt_template, rerank_max_length, score_temperature and top_k are for rerankers"
+            )
+        if self.top_k and self.top_k < min(self.k_values):
+            raise ValueError("top_k is below every one of k_values. Raise it")
+        return self
+
+    @property
+    def output(self) -> Output:
+        return Output(self.output_dir or self.artifact_root, "eval", [RESULTS, REPORT], self.overwrite)
+
+
+def evaluate(config: EvalConfig) -> Summary:
+    """Returns what eval_results.json holds."""
+    data = config.eval_data_path or str(config.layout.eval_data)
+    if not config.eval_data_path and not config.layout.eval_data.exists():
+        raise UserError(
+            f"There is no test set at {data}. Run prep, or name a BEIR folder with eval_data_path."
+        )
+    trained = Output(config.artifact_root, "finetune", []).summary() or {}
+    systems = _systems(config, trained)
+    selection = trained.get("verdict") if "finetuned" in systems and not config.finetuned_model_path else None
+    inputs = [
+        config.identity("output_dir"),
+        [digest(file) for file in collection_files(local_path(data), config.eval_split)],
+        {name: (model_digest(model), changes) for name, (model, changes) in systems.items()},
+        model_digest(config.retrieval_model) if config.kind == "reranker" else None,
+        selection,
+    ]
+
+    def build(scratch: Path) -> Summary:
+        from embedsmith.evaluate.report import render
+
+        results = _measure(config, systems, read_collection(data, config.eval_split))
+        models = {name: model for name, (model, _) in systems.items()}
+        results["_metadata"]["verdict"][:0] = [selection] if selection else []
+        results["_metadata"] |= {
+            "eval_data_path": data,
+            "eval_split": config.eval_split,
+            "ignore_identical_ids": config.ignore_identical_ids,
+            "base_model": models.get("base"),
+            "finetuned_model_path": models.get("finetuned"),
+        }
+        if distributed.rank() == 0:
+            write_json(scratch / RESULTS, results)
+            (scratch / REPORT).write_text(render(results), encoding="utf-8")
+        return {}
+
+    config.output.produce(inputs, build, together=True)
+    return json.loads((config.output.folder / RESULTS).read_bytes())
+
+
+def _systems(config: EvalConfig, trained: Summary) -> _Systems:
+    changes = config.spec_changes() if config.kind == "embedder" else config.pair_changes()
+    systems: _Systems = {}
+    if config.eval_base:
+        base = config.base_model or trained.get("base_model") or DEFAULT_MODELS[config.kind]
+        as_trained = trained["model_changes"] if base == trained.get("base_model") else {}
+        # A new scoring head is what training started from, so it is what the tuned model is compared with.
+        systems["base"] = (
+            base,
+            as_trained | changes | ({"new_head": True} if base == trained.get("base_model") else {}),
+        )
+    if config.eval_finetuned and (config.finetuned_model_path or config.layout.model.exists() or not systems):
+        systems["finetuned"] = config.finetuned_model_path or str(config.layout.model), changes
+    elif config.eval_finetuned:
+        log.warning(
+            "There is no tuned model in %s, so the base model is evaluated alone.", config.artifact_root
+        )
+    return systems
+
+
+def _measure(config: EvalConfig, systems: _Systems, collection: Collection) -> dict[str, Any]:
+    from embedsmith.evaluate import results as scoring
+    from embedsmith.evaluate.runs import Searcher, bm25_run
+
+    k_values = sorted(set(config.k_values))
+    searcher = Searcher(collection, config, max(k_values), config.ignore_identical_ids)
+    runs: dict[str, Run] = {}
+    details: dict[str, Any] = {}
+    if config.kind == "reranker":
+        runs["retriever"] = searcher.freeze_candidates(
+            config.retrieval_model, config.top_k, config.spec_changes()
+        )
+        k_values = [k for k in k_values if k <= searcher.depth] or [searcher.depth]
+        recall = searcher.candidate_recall()
+        details = {
+            "retrieval_model": config.retrieval_model,
+            "top_k": searcher.depth,
+            "candidate_recall": recall,
+        }
+    runs |= {name: searcher.run(model, changes) for name, (model, changes) in systems.items()}
+    runs["bm25"] = searcher.trimmed(bm25_run(collection, searcher.depth + 1))
+
+    best = "finetuned" if "finetuned" in runs else "base"
+    pairs = [
+        ("finetuned", "base"),
+        (best, "retriever"),
+        (best, "bm25"),
+        ("base", "retriever"),
+        ("base", "bm25"),
+    ]
+    results = scoring.score_runs(runs, collection, k_values, pairs)
+    verdict = [scoring.verdict(results, *pair) for pair in pairs[:2] if set(pair) <= runs.keys()]
+    if details:
+        verdict.append(f"The retriever's top {searcher.depth} hold {recall:.1%} of the relevant passages.")
+    results["_metadata"] |= {**details, "verdict": [*verdict, scoring.evidence(results)]}
+    return results

@@ -1,0 +1,79 @@
+"""What a training step consists of, and the one loss."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from embedsmith.models.tokenizing import Encoded
+
+
+@dataclass
+class Batch:
+    """Queries that are scored together. Every way of training is a choice of these fields."""
+
+    texts: Sequence[Encoded]  # each is encoded once, however many queries use it
+    score: Callable[[Tensor], Tensor]  # the texts' outputs to logits, [queries, candidates]
+    target: Tensor  # [queries, candidates]: each row is a distribution, from labels or from a teacher
+    weight: Tensor  # [queries]: each one's share of the step's loss
+    allowed: Tensor | None = None  # [queries, candidates]: false where a candidate must not be a negative
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        logits = self.score(outputs)
+        return (
+            logits
+            if self.allowed is None
+            else logits.masked_fill(~self.allowed.to(logits.device), -torch.inf)
+        )
+
+    def losses(self, logits: Tensor) -> Tensor:
+        """Each query's cross entropy."""
+        target = self.target.to(logits.device)
+        return -(target * logits.log_softmax(1).masked_fill(target == 0, 0)).sum(1)
+
+    def ranks(self, logits: Tensor) -> Tensor:
+        """Where each query's most wanted candidate stands, from 1. Ties count against it."""
+        target = self.target.to(logits.device)
+        best, place = target.max(1, keepdim=True)
+        return 1 + ((logits >= logits.gather(1, place)) & (target < best)).sum(1)
+
+
+Step = Callable[[], list[Batch]]
+"""Builds the batches of one update when it is due. Their gradients add up."""
+
+
+@dataclass
+class Phase:
+    """Epochs of steps that follow from the data and the seed alone, so that a run can resume at any of them."""
+
+    description: str
+    epochs: int
+    steps_per_epoch: int
+    make_epoch: Callable[[int], list[Step]]
+
+
+class Plan:
+    """Phases, one after the other, with their epochs counted through."""
+
+    def __init__(self, *phases: Phase) -> None:
+        self.phases = phases
+        self._epochs = [(phase, epoch) for phase in phases for epoch in range(phase.epochs)]
+        self._starts = [0, *accumulate(phase.steps_per_epoch for phase, _ in self._epochs)]
+        self._made: dict[int, list[Step]] = {}
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def epoch(self, step: int) -> int:
+        return bisect_right(self._starts, step) - 1
+
+    def batches(self, step: int) -> list[Batch]:
+        epoch = self.epoch(step)
+        if epoch not in self._made:
+            phase, number = self._epochs[epoch]
+            self._made = {epoch: phase.make_epoch(number)}
+            assert len(self._made[epoch]) == phase.steps_per_epoch
+        return self._made[epoch][step - self._starts[epoch]]()

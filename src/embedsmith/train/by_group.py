@@ -1,0 +1,144 @@
+"""Fixed groups, as AutoModel forms them: each query with one positive and its own listed negatives."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, islice
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from embedsmith import distributed
+from embedsmith.errors import UserError
+from embedsmith.models.tokenizing import Encoded
+from embedsmith.records import Question
+from embedsmith.train.batch import Batch, Phase, Step
+from embedsmith.train.examples import Examples
+
+
+@dataclass(frozen=True)
+class Grouping:
+    queries_per_step: int
+    n_passages: int
+    temperature: float
+    local_batch_size: int = 1
+    positives: Literal["first", "cycle", "all"] = "first"
+    in_batch: bool = False  # share passages among the local batches of all ranks
+    detach_remote: bool = True
+    shuffle: bool = True
+    drop_last: bool = False
+    tokens_at_once: int = 2**62  # groups that share nothing are batched up to this, over all ranks
+
+
+class _Group(NamedTuple):
+    question: Question
+    keys: list[str]  # the positive first
+    known: set[str]
+
+
+def by_group(examples: Examples, rows: Sequence[int], grouping: Grouping, *, epochs: int, seed: int) -> Phase:
+    if grouping.n_passages > 1:
+        for question in (examples.questions[row] for row in rows if not examples.questions[row].negatives):
+            raise UserError(
+                f"The question '{question.id}' has no negatives, and groups of {grouping.n_passages} passages need "
+                "at least one. Add them with `embedsmith mine`, or train an embedder with batching=passages."
+            )
+    every = grouping.positives == "all"
+    items = [
+        (row, turn) for row in rows for turn in range(len(examples.questions[row].positives) if every else 1)
+    ]
+    shared = grouping.local_batch_size * distributed.size()
+    if grouping.in_batch and grouping.queries_per_step % shared:
+        raise UserError(
+            f"With in-batch negatives, global_batch_size ({grouping.queries_per_step}) must be a multiple of "
+            f"local_batch_size times the number of ranks ({shared})."
+        )
+    count = len(items) - (len(items) % shared if grouping.drop_last else 0)
+    if not count:
+        raise UserError(
+            f"drop_last leaves none of the {len(items)} examples. Turn it off or lower the batch size."
+        )
+
+    def make_epoch(epoch: int) -> list[Step]:
+        generator = torch.Generator().manual_seed(seed + epoch)  # the order of torch's DistributedSampler
+        order = (
+            torch.randperm(len(items), generator=generator).tolist()
+            if grouping.shuffle
+            else range(len(items))
+        )
+        shift = epoch if grouping.positives == "cycle" else 0
+        chosen = [(items[index][0], items[index][1] + shift) for index in order[:count]]
+        size = grouping.queries_per_step
+        return [
+            partial(_step, examples, chosen[start : start + size], grouping)
+            for start in range(0, count, size)
+        ]
+
+    negatives = grouping.n_passages * (shared if grouping.in_batch else 1) - 1
+    description = f"{count:,} queries in fixed groups, {negatives} negatives each"
+    return Phase(description, epochs, math.ceil(count / grouping.queries_per_step), make_epoch)
+
+
+def _step(examples: Examples, items: list[tuple[int, int]], grouping: Grouping) -> list[Batch]:
+    groups = []
+    for row, turn in items:
+        question = examples.questions[row]
+        positive = question.positives[turn % len(question.positives)]
+        keys = [positive, *islice(cycle(question.negatives), grouping.n_passages - 1)]
+        groups.append(_Group(question, keys, examples.known[row]))
+    # The loss is a mean over local batches of a mean over queries, so those of a short last one weigh more.
+    shared = grouping.local_batch_size * distributed.size()
+    parts = [len(groups[start : start + shared]) for start in range(0, len(groups), shared)]
+    weights = torch.tensor([1 / part / len(parts) for part in parts for _ in range(part)])
+    if not grouping.in_batch:
+        _texts(examples, groups)  # one call to the tokenizer for the whole step
+        sizes = [sum(len(text.ids) for text in _texts(examples, [group])) for group in groups]
+        parts, used = [0], 0
+        for size in sizes:
+            if used and used + size > grouping.tokens_at_once:
+                parts, used = [*parts, 0], 0
+            parts[-1], used = parts[-1] + 1, used + size
+    remaining = iter(groups)
+    return [
+        _batch(examples, list(islice(remaining, len(each))), each, grouping) for each in weights.split(parts)
+    ]
+
+
+def _texts(examples: Examples, groups: list[_Group]) -> list[Encoded]:
+    wanted = [(group.question, key) for group in groups for key in group.keys]
+    if examples.tokenizer.spec.kind == "reranker":
+        return examples.pairs(wanted)
+    return examples.queries([group.question for group in groups]) + examples.passages(wanted)
+
+
+def _batch(examples: Examples, groups: list[_Group], weight: Tensor, grouping: Grouping) -> Batch:
+    texts = _texts(examples, groups)
+    distinct = {id(text): text for text in texts}
+    place = {key: index for index, key in enumerate(distinct)}
+    slots = torch.tensor([place[id(text)] for text in texts])
+    count, n = len(groups), grouping.n_passages
+    in_batch = grouping.in_batch
+
+    def score(outputs: Tensor) -> Tensor:
+        outputs = outputs[slots.to(outputs.device)]
+        if examples.tokenizer.spec.kind == "reranker":
+            return outputs.view(count, n) / grouping.temperature
+        queries, passages = outputs[:count], outputs[count:]
+        if not in_batch:
+            return torch.einsum("qd,qnd->qn", queries, passages.view(count, n, -1)) / grouping.temperature
+        scores = queries @ passages.T
+        if grouping.detach_remote:
+            ranks = torch.arange(count, device=outputs.device) % distributed.size()
+            local = ranks[:, None] == ranks.repeat_interleave(n)
+            scores = torch.where(local, scores, queries @ passages.detach().T)
+        return scores / grouping.temperature
+
+    everyone = [key for group in groups for key in group.keys]
+    known = torch.tensor(
+        [[key in group.known for key in (everyone if in_batch else group.keys)] for group in groups]
+    )
+    target = torch.zeros(known.shape)
+    target[torch.arange(count), torch.arange(count) * n * in_batch] = 1
+    return Batch(list(distinct.values()), score, target, weight, allowed=~known | target.bool())

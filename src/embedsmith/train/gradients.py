@@ -1,0 +1,109 @@
+"""A batch's gradients, exact whatever the memory and the number of ranks.
+
+The ranks share out the texts by tokens, and all compute the same loss from the joined outputs. A pack whose
+activations do not fit is run without them, and again once the gradient of its outputs is known.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from embedsmith import distributed
+from embedsmith.models.model import TextModel
+from embedsmith.models.packing import plan_packs
+from embedsmith.train.batch import Batch
+
+_CPU_ACTIVATION_BYTES = 3 << 30
+
+
+@dataclass
+class Runner:
+    model: TextModel
+    tokens_in_memory: int  # on each rank, the tokens whose activations may be alive at once
+    lockstep: bool = False  # sharded weights: every rank must make the same series of passes
+    random: bool = False  # dropout is on, so a repeated pass must draw what the first one drew
+
+    def backward(self, batch: Batch, seed: int = 0) -> tuple[Tensor, Tensor]:
+        """Add this rank's part of the gradients. Returns the weighted loss and accuracy."""
+        packs, kept = self._packs(batch)
+        results = [self._pass(batch, packs, index, seed, index >= kept) for index in range(len(packs))]
+        outputs = self._joined(batch, packs, results).requires_grad_()
+        logits = batch.logits(outputs)
+        weight = batch.weight.to(outputs.device)
+        loss = batch.losses(logits) @ weight
+        (upstream,) = torch.autograd.grad(loss, outputs)
+        for index in reversed(range(len(packs))):
+            result = results.pop() if index >= kept else self._pass(batch, packs, index, seed, True)
+            result.backward(upstream[packs[index]] if packs[index] else torch.zeros_like(result))
+        return loss.detach(), (batch.ranks(logits) == 1).float() @ weight
+
+    @torch.no_grad()
+    def logits(self, batch: Batch) -> Tensor:
+        packs, _ = self._packs(batch)
+        results = [self._pass(batch, packs, index, 0, False) for index in range(len(packs))]
+        return batch.logits(self._joined(batch, packs, results))
+
+    def _packs(self, batch: Batch) -> tuple[list[list[int]], int]:
+        """This rank's packs, and the first of those whose activations are kept. An empty pack only keeps step."""
+        lengths = [len(text.ids) for text in batch.texts]
+        budget = min(self.model.pack_tokens, self.tokens_in_memory)
+        plans = []
+        for share in balance(lengths, distributed.size()):
+            packs = plan_packs([lengths[index] for index in share], budget, not self.model.network.packed)
+            plans.append([[share[index] for index in pack] for pack in packs])
+        mine = plans[distributed.rank()]
+        plans = plans if self.lockstep else [mine]
+        sizes = np.zeros(max(map(len, plans)), int)
+        for packs in plans:
+            tokens = [sum(lengths[index] for index in pack) for pack in packs]
+            sizes[: len(packs)] = np.maximum(sizes[: len(packs)], tokens)
+        fitting = max(1, int((sizes[::-1].cumsum() <= self.tokens_in_memory).sum()))
+        return mine + [[]] * (len(sizes) - len(mine)), len(sizes) - fitting
+
+    def _pass(self, batch: Batch, packs: list[list[int]], index: int, seed: int, keep: bool) -> Tensor:
+        network = self.model.network
+        if self.random:
+            torch.manual_seed(hash((seed, distributed.rank(), index)))
+        with torch.set_grad_enabled(keep):
+            return network(network.pack([batch.texts[text] for text in packs[index] or [0]]))
+
+    def _joined(self, batch: Batch, packs: list[list[int]], results: list[Tensor]) -> Tensor:
+        outputs = torch.zeros(len(batch.texts), self.model.dimension, device=self.model.network.device)
+        if filled := [result.detach() for pack, result in zip(packs, results, strict=True) if pack]:
+            outputs[[index for pack in packs for index in pack]] = torch.cat(filled)
+        if distributed.size() > 1:
+            dist.all_reduce(outputs)
+        return outputs
+
+
+def balance(lengths: list[int], ranks: int) -> list[list[int]]:
+    """Deal out texts, longest first, each to the rank with the fewest tokens so far."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        lightest = loads.index(min(loads))
+        shares[lightest].append(index)
+        loads[lightest] += lengths[index]
+    return shares
+
+
+def tokens_that_fit(model: TextModel, checkpointing: bool, sharded: bool) -> int:
+    """An estimate of the tokens whose activations fit beside the weights and the optimizer's state."""
+    network = model.network
+    config = network.model.config.get_text_config()
+    layers, inner = config.num_hidden_layers, getattr(config, "intermediate_size", None) or 4 * network.width
+    if network.device.type == "cuda":
+        trained = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
+        total = sum(weight.numel() for weight in network.parameters())
+        needed = (4 * total + 12 * trained) / (distributed.size() if sharded else 1) + 2 * total
+        room = 0.8 * (
+            torch.cuda.mem_get_info(network.device)[0] + torch.cuda.memory_reserved(network.device) - needed
+        )
+        per_layer = 44 * network.width + 6 * inner
+    else:
+        room, per_layer = _CPU_ACTIVATION_BYTES, 4 * (12 * network.width + 3 * inner)
+    per_token = 2 * per_layer + layers * 4 * network.width if checkpointing else layers * per_layer
+    return min(distributed.gather(max(512, int(room / per_token))))

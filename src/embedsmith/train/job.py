@@ -1,0 +1,177 @@
+"""A training run from its settings: load, resume, fit, save."""
+
+import logging
+import signal
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from embedsmith import distributed
+from embedsmith.artifacts import STATE_DIR, Summary, exclusive
+from embedsmith.errors import UserError
+from embedsmith.models.embedder import Embedder
+from embedsmith.models.model import TextModel
+from embedsmith.models.network import Network
+from embedsmith.models.reranker import Reranker
+from embedsmith.progress import duration
+from embedsmith.records import TrainingSet
+from embedsmith.search.vectors import VectorCache
+from embedsmith.train import lora, recipe
+from embedsmith.train.batch import Phase
+from embedsmith.train.checkpoints import STATE_FILE, Checkpoints, progress_of
+from embedsmith.train.config import TrainConfig
+from embedsmith.train.gradients import Runner, tokens_that_fit
+from embedsmith.train.loop import fit, validate
+from embedsmith.train.monitor import Monitor, Snapshot
+from embedsmith.train.optimizer import Optimizer, shard
+
+log = logging.getLogger(__name__)
+
+
+def load_model(config: TrainConfig, trainable: bool = True, device: str | None = None) -> TextModel:
+    """The base model as `config` has it."""
+    kind = Embedder if config.kind == "embedder" else Reranker
+    device = device or config.device
+    return kind.load(
+        config.model, device, config.trust_remote_code, trainable=trainable, **config.model_changes()
+    )
+
+
+def run_training(
+    config: TrainConfig,
+    data: TrainingSet,
+    held_out: TrainingSet | None,
+    checkpoints: Checkpoints,
+    *,
+    replace: bool,
+    cache: VectorCache | None = None,
+) -> Summary:
+    """Train to the end, or resume to it. `replace` lets this run delete another one's checkpoints."""
+    distributed.join(config.timeout_minutes)
+    with ExitStack() as stack:
+        distributed.on_first_rank(lambda: stack.enter_context(exclusive(checkpoints.folder, "train")))
+        model = load_model(config)
+        sharded = config.strategy == "fsdp2" and distributed.size() > 1
+        cache = cache or VectorCache(checkpoints.folder / STATE_DIR / "vectors")
+        _ = model.identity  # taken before adapters are added: untrained, they change no vector
+        adapter = _add_adapter(config, model)
+        tokens = config.max_tokens_in_memory or tokens_that_fit(
+            model, config.activation_checkpointing, sharded
+        )
+        plan = recipe.training_plan(config, data, model, tokens, cache)
+        validating = held_out and (config.val_every_steps or config.validate_checkpoints)
+        checks = recipe.validation_plan(config, held_out, model, tokens) if held_out and validating else None
+        start = distributed.on_first_rank(lambda: checkpoints.open(config.restore_from, replace))
+
+        snapshot = None
+        if distributed.rank() == 0 and config.save_checkpoints:
+            twin = load_model(config, device="cpu")
+            snapshot = Snapshot(twin, _add_adapter(config, twin))
+        network = model.network
+        if config.activation_checkpointing:
+            _checkpoint_activations(network)
+        if sharded:
+            shard(network)
+        optimizer = Optimizer(
+            network,
+            sharded=sharded,
+            weight_decay=config.weight_decay,
+            betas=config.adam_betas,
+            eps=config.adam_eps,
+            max_grad_norm=config.max_grad_norm,
+            embedding_lr_factor=recipe.embedding_lr_factor(config, model),
+        )
+        total = min(len(plan), config.max_steps or len(plan))
+        steps = range(_restore(optimizer, start) if start else 0, total)
+        _announce(plan.phases, steps, start)
+        runner = Runner(model, tokens, lockstep=sharded, random=config.dropout or config.lora_dropout > 0)
+
+        def check() -> dict[str, float]:
+            assert checks
+            network.eval()
+            result = validate(runner, checks)
+            _training_mode(network, config)
+            return result
+
+        _training_mode(network, config)
+        monitor = Monitor(
+            config, plan, total - 1, checkpoints, optimizer.state, snapshot, check if checks else None
+        )
+        stop_signal = signal.Signals[config.preemption_signal] if config.preemption_signal else None
+        with closing(monitor):
+            rates = recipe.schedule(config, model, total)
+            finished = fit(
+                runner, optimizer, plan, steps, rates, monitor, seed=config.seed, stop_signal=stop_signal
+            )
+        distributed.barrier()
+    if stop_signal and not finished:
+        log.warning("Stopped by %s. Run the same command to go on.", stop_signal.name)
+        raise SystemExit(128 + stop_signal)
+    return distributed.on_first_rank(partial(_summary, checkpoints, total))
+
+
+def _add_adapter(config: TrainConfig, model: TextModel) -> Any:
+    if not config.lora_dim:
+        return None
+    torch.manual_seed(config.seed)
+    return lora.add_adapter(
+        model,
+        dim=config.lora_dim,
+        alpha=config.lora_alpha,
+        dropout=config.lora_dropout,
+        targets=config.lora_target_modules,
+        excluded=config.lora_exclude_modules,
+        dora=config.use_dora,
+    )
+
+
+def _checkpoint_activations(network: Network) -> None:
+    if not network.model.supports_gradient_checkpointing:
+        kind = network.model.config.model_type
+        raise UserError(f"{kind} models cannot checkpoint activations. Lower max_tokens_in_memory instead.")
+    network.model.gradient_checkpointing_enable({"use_reentrant": False})
+
+
+def _training_mode(network: Network, config: TrainConfig) -> None:
+    """Training mode is what turns dropout on, but blocks also need it to checkpoint their activations."""
+    network.train(config.dropout)
+    for name, module in network.named_modules():
+        if "lora_dropout" in name or (
+            config.activation_checkpointing and isinstance(module, GradientCheckpointingLayer)
+        ):
+            module.training = True
+
+
+def _restore(optimizer: Optimizer, checkpoint: Path) -> int:
+    try:
+        with safe_open(checkpoint / STATE_FILE, "pt") as stored:
+            optimizer.restore(stored)
+    except (SafetensorError, RuntimeError, OSError) as error:
+        raise UserError(
+            f"Cannot resume from {checkpoint}: it is damaged or holds another model ({error}). Delete or move it."
+        ) from None
+    return progress_of(checkpoint)["step"] + 1
+
+
+def _announce(phases: Sequence[Phase], steps: range, start: Path | None) -> None:
+    if not steps:
+        log.info("%s already holds the finished run; nothing is left to train.", start)
+        return
+    for phase in phases:
+        log.info("Training on %s: %d steps", phase.description, phase.epochs * phase.steps_per_epoch)
+    if start:
+        log.info("Resuming from %s", start)
+
+
+def _summary(checkpoints: Checkpoints, steps: int) -> Summary:
+    rows = checkpoints.history("training")
+    seconds, tokens = (sum(row[key] for row in rows) for key in ("time_per_step", "tokens"))
+    if rows:
+        log.info("Trained %d steps in %s, %.0f tokens/s", len(rows), duration(seconds), tokens / seconds)
+    return {"steps": steps, "seconds": seconds, "tokens": tokens, "checkpoint_dir": str(checkpoints.folder)}

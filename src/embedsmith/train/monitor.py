@@ -1,0 +1,129 @@
+"""What happens between steps: logs, validation and checkpoints."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import yaml
+from safetensors.torch import save_file
+from torch import Tensor
+
+from embedsmith import distributed
+from embedsmith.errors import UserError
+from embedsmith.models.model import TextModel
+from embedsmith.train import lora
+from embedsmith.train.batch import Plan
+from embedsmith.train.checkpoints import STATE_FILE, Checkpoints
+from embedsmith.train.config import TrainConfig
+from embedsmith.train.loop import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class Snapshot:
+    """A plain copy of the model on the CPU, from which checkpoints are written while training goes on."""
+
+    def __init__(self, model: TextModel, adapter: Any) -> None:
+        self._model, self._adapter = model, adapter
+
+    def save(self, state: dict[str, Tensor], folder: Path) -> None:
+        """Write the model with the weights of an optimizer's `state`: `consolidated/`, and any adapter."""
+        weights = {
+            name.removeprefix("weight/"): each for name, each in state.items() if name.startswith("weight/")
+        }
+        assert not self._model.network.load_state_dict(weights, strict=False).unexpected_keys
+        if self._adapter:
+            self._adapter.save_pretrained(folder, save_embedding_layers=False)
+        (lora.merged(self._model, self._adapter) if self._adapter else self._model).save(
+            folder / "consolidated"
+        )
+
+
+class Monitor:
+    """The loop's `after_step`. Every rank calls it; rank 0 writes."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        plan: Plan,
+        last_step: int,
+        checkpoints: Checkpoints,
+        state: Callable[[], dict[str, Tensor]],
+        snapshot: Snapshot | None,
+        validate: Callable[[], Metrics] | None,
+    ) -> None:
+        self._config, self._plan, self._last, self._checkpoints = config, plan, last_step, checkpoints
+        self._state, self._snapshot, self._validate = state, snapshot, validate
+        self._writes = distributed.rank() == 0
+        earlier = [row["loss"] for row in checkpoints.history("training")] if self._writes else []
+        self._losses = deque(earlier, config.loss_average_window_steps)
+        self._remote = _start_wandb(config) if config.wandb is not None and self._writes else None
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def __call__(self, step: int, metrics: Metrics, stopping: bool) -> None:
+        config, epoch = self._config, self._plan.epoch(step)
+
+        def due(every: int | None) -> bool:
+            return bool(every and (step + 1) % every == 0)
+
+        self._losses.append(metrics["loss"])
+        metrics = {**metrics, "loss_avg_window": sum(self._losses) / len(self._losses)}
+        self._record("training", step, epoch, metrics, remote=due(config.log_remote_every_steps))
+        epoch_ends = config.save_checkpoint_every_epoch and self._plan.epoch(step + 1) != epoch
+        regular = due(config.checkpoint_every_steps) or epoch_ends or step == self._last
+        losses = {"train_loss": metrics["loss"]}
+        if self._validate and not stopping and (regular or due(config.val_every_steps)):
+            result = self._validate()
+            log.info(
+                "Step %d: validation loss %.4f, accuracy %.3f", step, result["val_loss"], result["val_acc1"]
+            )
+            self._record("validation", step, epoch, result, remote=True)
+            losses["val_loss"] = result["val_loss"]
+        if config.save_checkpoints and (regular or stopping):
+            self._wait()
+            state = self._state()
+            if self._writes:
+                job = (epoch, step, losses, lambda folder: self._write(folder, state))
+                self._writing = self._writer.submit(self._checkpoints.save, *job)
+            if not config.async_checkpoints:
+                self._wait()
+
+    def close(self) -> None:
+        self._wait()
+        self._writer.shutdown()
+        if self._remote:
+            self._remote.finish()
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _record(self, name: str, step: int, epoch: int, metrics: Metrics, remote: bool) -> None:
+        if self._writes:
+            self._checkpoints.record(name, {"step": step, "epoch": epoch, **metrics})
+        if self._remote and remote:
+            self._remote.log({"epoch": epoch, **metrics}, step=step)
+
+    def _write(self, folder: Path, state: dict[str, Tensor]) -> None:
+        assert self._snapshot
+        (folder / STATE_FILE).parent.mkdir(parents=True)
+        save_file(state, folder / STATE_FILE)
+        self._snapshot.save(state, folder / "model")
+        settings = self._config.model_dump(mode="json", exclude={"wandb"})
+        (folder / "config.yaml").write_text(yaml.safe_dump(settings, allow_unicode=True), encoding="utf-8")
+
+
+def _start_wandb(config: TrainConfig) -> Any:
+    try:
+        import wandb
+    except ImportError:
+        raise UserError("Logging to Weights & Biases needs its package: pip install wandb") from None
+    try:
+        return wandb.init(config=config.mathematics(), **(config.wandb or {}))
+    except (TypeError, wandb.Error) as error:
+        raise UserError(f"Weights & Biases did not start: {error}") from None
