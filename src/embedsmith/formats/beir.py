@@ -93,12 +93,15 @@ def read_collection(folder: str | Path, split: str = "test") -> Collection:
     return Collection(passages, queries, qrels, metadata)
 
 
-def write_collection(collection: Collection, folder: Path, split: str = "test") -> None:
+def write_collection(
+    collection: Collection, folder: Path, split: str = "test", group_ids: bool = False
+) -> None:
+    """`group_ids` repeats each passage's id as its `group_id`, as NVIDIA's recipe can."""
     (folder / "qrels").mkdir(parents=True, exist_ok=True)
     write_jsonl(
         folder / "corpus.jsonl",
         (
-            {"_id": key, "title": "", "text": text, "metadata": {}}
+            {"_id": key, "title": "", "text": text, "metadata": {}} | ({"group_id": key} if group_ids else {})
             for key, text in collection.passages.items()
         ),
     )

@@ -71,8 +71,8 @@ def _labelled_irrelevant(row: Row) -> bool:
         return (_WORDS[label] if label in _WORDS else float(label.replace(",", "."))) <= 0
     except ValueError:
         raise UserError(
-            f"{row.place}: '{name}' is '{label[:40]}'. Write 1 for a relevant passage and 0 for an irrelevant "
-            "one, or rename the field if it means something else."
+            f"{row.place}: '{name}' is '{label[:40]}'. Write 1 for a relevant passage and 0 for an "
+            "irrelevant one, or rename the field if it means something else."
         ) from None
 
 

@@ -134,13 +134,11 @@ def _join(result: TrainingSet, corpus: Corpus) -> dict[str, str]:
 def _check(example: Example, corpora: Mapping[str, Corpus], negatives: list[str]) -> None:
     if example.corpus_id not in corpora:
         raise UserError(
-            f"{example.place}: the corpus_id '{example.corpus_id}' is not one that the file's corpora declare "
+            f"{example.place}: the corpus_id '{example.corpus_id}' is not one that the corpora declare "
             f"({', '.join(corpora)}). Make the row and merlin_metadata.json agree."
         )
     if not example.positives:
-        raise UserError(
-            f"{example.place}: pos_doc is empty. Name a passage that answers it or remove the row."
-        )
+        raise UserError(f"{example.place}: pos_doc is empty. Add a passage or remove the row.")
     passages = corpora[example.corpus_id].passages
     for key in (*ids(example.positives), *negatives):
         if key not in passages:

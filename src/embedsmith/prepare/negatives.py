@@ -1,0 +1,158 @@
+"""Hard negatives: the passages nearest to a question that are safely below its positives."""
+
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from embedsmith import distributed
+from embedsmith.artifacts import Summary
+from embedsmith.formats.examples import Dataset, Reference, rejected
+from embedsmith.formats.training import as_training_set, duplicate_groups, known_positives
+from embedsmith.search.vectors import VectorCache
+
+if TYPE_CHECKING:
+    import torch
+
+    from embedsmith.models.embedder import Embedder
+
+log = logging.getLogger(__name__)
+
+_SPARE_CANDIDATES = 8
+_CANDIDATES_AT_ONCE = 1 << 23
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """How many negatives to find, and how far below a question's weakest positive they must score."""
+
+    count: int
+    margin: float | None = 0.95
+    margin_type: Literal["perc", "abs"] = "perc"
+
+    def ceilings(self, weakest: np.ndarray) -> np.ndarray | None:
+        if self.margin is None:
+            return None
+        # Not weakest * margin, which lies above a negative score.
+        return weakest - (self.margin if self.margin_type == "abs" else np.abs(weakest) * (1 - self.margin))
+
+
+def nearest_allowed(
+    queries: np.ndarray,
+    passages: np.ndarray,
+    count: int,
+    banned: Sequence[Collection[int]],
+    ceilings: np.ndarray | None = None,
+    among: np.ndarray | None = None,
+    device: "str | torch.device | None" = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each query, the scores and rows of the best `count` passages that are not banned for it.
+
+    The search widens until it has that many or has seen every passage. Unfilled places have row -1.
+    """
+    from embedsmith.search.dense import top_k
+
+    available = len(passages if among is None else among)
+    count = min(count, available)
+    scores, rows = np.full((len(queries), count), -np.inf, np.float32), np.full((len(queries), count), -1)
+    pending, width = list(range(len(queries))) if count else [], count + _SPARE_CANDIDATES
+    while pending:
+        short, step = [], max(1, _CANDIDATES_AT_ONCE // width)
+        for start in range(0, len(pending), step):
+            asked = pending[start : start + step]
+            limits = None if ceilings is None else ceilings[asked]
+            found = top_k(queries[asked], passages, width, device, among=among, ceilings=limits)
+            for query, values, candidates in zip(asked, *found, strict=True):
+                allowed = [at for at, row in enumerate(candidates.tolist()) if row not in banned[query]][
+                    :count
+                ]
+                scores[query, : len(allowed)], rows[query, : len(allowed)] = (
+                    values[allowed],
+                    candidates[allowed],
+                )
+                if len(allowed) < count and width < available and candidates[-1] >= 0:
+                    short.append(query)
+        pending, width = short, width * 8
+    return scores, rows
+
+
+def add_negatives(
+    dataset: Dataset,
+    embedder: "Embedder",
+    cache_folder: Path,
+    rule: Rule,
+    keep_listed: bool = False,
+    held_out: Collection[str] = (),
+) -> Summary:
+    """Score the positives and set the negatives of a one-corpus data set's examples, cut-outs aside.
+
+    Under torchrun every rank makes this call, searches for its share of the questions, and gets all results.
+    """
+    training_set = as_training_set(dataset)
+    keys, texts = list(training_set.passages), list(training_set.passages.values())
+    row_of = {key: row for row, key in enumerate(keys)}
+    # A text is a candidate once, under its first id, and is held out if any of its copies is.
+    first_copy = np.arange(len(keys))
+    for group in duplicate_groups(training_set.passages):
+        first_copy[[row_of[key] for key in group]] = row_of[group[0]]
+    candidate = (first_copy == np.arange(len(keys))) & np.array([bool(text.strip()) for text in texts])
+    candidate[first_copy[[row_of[key] for key in held_out]]] = False
+
+    examples, banned = [], []
+    for example, known in zip(dataset.examples, known_positives(training_set), strict=True):
+        taken = {int(first_copy[row_of[key]]) for key in known}
+        listed, example.negatives = example.negatives, []
+        for reference in listed if keep_listed or example.origin == "cutout" else ():
+            if not rejected(reference) and (row := int(first_copy[row_of[reference["id"]]])) not in taken:
+                taken.add(row)
+                example.negatives.append(reference)
+        if example.origin != "cutout":
+            examples.append(example)
+            banned.append(taken)
+
+    cache = VectorCache(cache_folder)
+    passages = np.asarray(cache.encode(embedder, texts, "passage"))
+    queries = np.asarray(cache.encode(embedder, [example.question for example in examples], "query"))
+
+    def scored(references: list[Reference], query: np.ndarray) -> list[Reference]:
+        return [{**item, "score": _plain(passages[row_of[item["id"]]] @ query)} for item in references]
+
+    for example, query in zip(examples, queries, strict=True):
+        example.positives, example.negatives = (
+            scored(example.positives, query),
+            scored(example.negatives, query),
+        )
+    weakest = np.array([min(item["score"] for item in example.positives) for example in examples])
+    mine = slice(distributed.rank(), None, distributed.size())
+    among = None if candidate.all() else np.flatnonzero(candidate)
+    ceilings, device = rule.ceilings(weakest[mine]), embedder.network.device
+    share = nearest_allowed(queries[mine], passages, rule.count, banned[mine], ceilings, among, device)
+
+    found = short = 0
+    for rank, (scores, rows) in enumerate(distributed.gather(share)):
+        for example, values, chosen in zip(examples[rank :: distributed.size()], scores, rows, strict=True):
+            pairs = zip(chosen.tolist(), values.tolist(), strict=True)
+            mined = [{"id": keys[row], "score": _plain(value)} for row, value in pairs if row >= 0]
+            example.negatives += mined
+            found, short = found + len(mined), short + (len(mined) < rule.count)
+    if short:
+        message = "%d of %d questions got fewer than %d negatives: the corpus has no more under the margin"
+        log.warning(message, short, len(examples), rule.count)
+    return {"questions": len(examples), "negatives": found, "questions_short": short}
+
+
+def _plain(score: float) -> float:
+    return round(float(score), 8)
+
+
+def needs_mining(dataset: Dataset, rule: Rule) -> bool:
+    return rule.count > 0 and any(example.origin != "cutout" for example in dataset.examples)
+
+
+def with_mining_record(dataset: Dataset, settings: Summary, embedder: "Embedder") -> Dataset:
+    """The data set with AutoModel's `mining.args`: the settings, and what the model's spec made of them."""
+    used = {key: getattr(embedder.spec, key) for key in settings if hasattr(embedder.spec, key)}
+    return replace(dataset, header=dataset.header | {"mining": {"args": settings | used}})
