@@ -60,7 +60,7 @@ def collection_files(folder: Path, split: str) -> tuple[Path, Path, Path]:
         raise UserError(f"{folder} is not a folder. Name one with corpus.jsonl, queries.jsonl and qrels/.")
     corpus, queries = _table(folder, "corpus"), _table(folder, "queries")
     if split not in (found := splits(folder)):
-        others = f"It has these splits: {', '.join(found)}." if found else "Add the judgments there."
+        others = f"Its splits are: {', '.join(found)}." if found else "Add the judgments there."
         raise UserError(f"{folder} has no qrels/{split}.tsv. {others}")
     return corpus, queries, _table(folder / "qrels", split)
 

@@ -5,12 +5,14 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from embedsmith.errors import UserError
 from embedsmith.formats.corpora import write_corpus
-from embedsmith.formats.examples import Dataset, Example, Reference
+from embedsmith.formats.examples import Dataset, Example, Reference, unused
+from embedsmith.formats.inline import INLINE
 from embedsmith.formats.tables import Row, as_text, read_json
 
 _FIELDS = ("question_id", "question", "query", "corpus_id", "pos_doc", "neg_doc")
@@ -37,7 +39,8 @@ def corpus_folders(path: Path) -> list[Path] | None:
         if not (folder := path.parent / Path(name).expanduser()).is_dir():
             raise UserError(
                 f"{path} names the corpus '{name}', but there is no folder {folder}. "
-                "Correct the path; a relative one starts at the JSON file."
+                "Correct the path (a relative one starts at the JSON file), or run "
+                "`embedsmith data audit FILE --corpus FOLDER --repair OUTPUT`."
             )
         folders.append(folder)
     return folders
@@ -76,6 +79,11 @@ def new_corpus_folders(dataset: Dataset, path: Path) -> dict[str, str]:
 
 def write_with_corpora(dataset: Dataset, path: Path, scratch: Path) -> None:
     """Write into `scratch` the file that will stand at `path`, and the new corpus folders beside it."""
+    if INLINE in dataset.corpora:  # AutoModel would look for the text in the rows of a corpus of that name
+        name = unused(path.stem, set(dataset.corpora))
+        corpora = [replace(each, id=name) if each.id == INLINE else each for each in dataset.corpora.values()]
+        rows = [replace(row, corpus_id=name) if row.corpus_id == INLINE else row for row in dataset.examples]
+        dataset = Dataset({corpus.id: corpus for corpus in corpora}, rows, dataset.header)
     places = new_corpus_folders(dataset, path)
     for key, corpus in dataset.corpora.items():
         if corpus.folder is None:

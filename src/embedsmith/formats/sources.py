@@ -23,7 +23,8 @@ class Source:
     read: Callable[[], Dataset]
 
 
-def locate(name: str | Path) -> Source:
+def locate(name: str | Path, corpus_folders: list[Path] | None = None) -> Source:
+    """`corpus_folders` stand in for those that a corpus-ID file names."""
     path = local_path(name)
     if not path.exists():
         raise UserError(f"There is no training data at {path}. Check the path.")
@@ -33,7 +34,8 @@ def locate(name: str | Path) -> Source:
         raise _normalized_arrow(path)
     if path.parent.name == "qrels":
         return _judged(path.parent.parent, path.stem)
-    if path.suffix.lower() == ".json" and (folders := corpus_json.corpus_folders(path)) is not None:
+    folders = (corpus_folders or corpus_json.corpus_folders(path)) if path.suffix.lower() == ".json" else None
+    if folders is not None:
         tables = [corpora.corpus_files(folder) for folder in folders]
         files = [path, *(file for group in tables for file in group)]
         return Source("corpus-ID JSON", files, partial(_read_corpus_json, path, tables))
