@@ -1,0 +1,1 @@
+"""Starting a command on several ranks, in Docker or on Slurm."""
