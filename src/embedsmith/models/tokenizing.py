@@ -1,5 +1,6 @@
 """Text to token ids, exactly as the spec says, for every stage."""
 
+import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,23 +12,29 @@ from tokenizers import Tokenizer, normalizers, processors
 from embedsmith.errors import UserError
 from embedsmith.models.folder import read_spec
 from embedsmith.models.source import read_json, resolve_model
-from embedsmith.models.spec import Kind, ModelSpec, split_template
+from embedsmith.models.spec import DenseSpec, Kind, ModelSpec, split_template
 from embedsmith.records import Role
 
 _TEMPLATE_NAME = "reranking"
+_TRAITS = ("pad_id", "cut_side", "uses_types")
 
 
 class Encoded(NamedTuple):
     ids: np.ndarray
     types: np.ndarray | None = None  # segment ids of a sentence pair
     unpooled: int = 0  # leading tokens that pooling leaves out
+    cut: bool = False  # whether the text was too long
 
 
 class TextTokenizer:
     def __init__(self, backend: Tokenizer, spec: ModelSpec, pretrained: Any = None) -> None:
         """`pretrained` is the transformers tokenizer around `backend`; only `save` needs it."""
         self.backend, self.spec, self._pretrained = backend, spec, pretrained
-        self._cutters: dict[int, Tokenizer] = {}
+        self.pad_id: int = getattr(pretrained, "pad_token_id", None) or 0
+        self.cut_side: str = getattr(pretrained, "truncation_side", "right")
+        is_pair = spec.kind == "reranker" and spec.prompt_template is None
+        self.uses_types = is_pair and "token_type_ids" in getattr(pretrained, "model_input_names", ())
+        self._cutters: dict[tuple[int, str], Tokenizer] = {}
 
     @classmethod
     def load(
@@ -67,41 +74,65 @@ class TextTokenizer:
             )
         return cls(backend, spec, pretrained)
 
-    @property
-    def pad_id(self) -> int:
-        return getattr(self._pretrained, "pad_token_id", None) or 0
+    def describe(self) -> dict[str, Any]:
+        """What `restore` needs beside tokenizer.json, as JSON values."""
+        return {"spec": dataclasses.asdict(self.spec), **{name: getattr(self, name) for name in _TRAITS}}
 
-    @property
-    def uses_types(self) -> bool:
-        """Whether the model takes segment ids."""
-        is_pair = self.spec.kind == "reranker" and self.spec.prompt_template is None
-        return is_pair and "token_type_ids" in self._pretrained.model_input_names
+    @classmethod
+    def restore(cls, folder: Path, description: dict[str, Any]) -> "TextTokenizer":
+        """The tokenizer that `save` wrote to `folder`, without importing transformers or torch."""
+        backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        backend.no_truncation()
+        backend.no_padding()
+        dense = tuple(DenseSpec(**layer) for layer in description["spec"]["dense"])
+        tokenizer = cls(backend, ModelSpec(**description["spec"] | {"dense": dense}))
+        for name in _TRAITS:
+            setattr(tokenizer, name, description[name])
+        return tokenizer
 
     def overhead(self, role: Role) -> int:
         """The tokens that the prefix and the special tokens add to a text."""
         return len(self.backend.encode(self.spec.prefix(role)))
 
     def texts(
-        self, texts: Sequence[str], role: Role, max_length: int | None = None, prefix: str | None = None
+        self,
+        texts: Sequence[str],
+        role: Role,
+        max_length: int | None = None,
+        prefix: str | None = None,
+        cut_side: str | None = None,
     ) -> list[Encoded]:
+        """With `cut_side="left"`, a long text loses its start but keeps its prefix."""
         prefix = self.spec.prefix(role) if prefix is None else prefix
         unpooled = 0
         if prefix and not self.spec.include_prompt:
             unpooled = len(self.backend.encode(prefix)) - len(_special_tokens(self.backend)[1])
-        cutter = self._cutter(max_length or self.spec.max_length(role))
+        cutter = self._cutter(max_length or self.spec.max_length(role), cut_side or self.cut_side)
         encodings = cutter.encode_batch_fast([prefix + text for text in texts])
-        return [Encoded(self._ids(encoding), None, unpooled) for encoding in encodings]
+        result = [Encoded(self._ids(each), None, unpooled, bool(each.overflowing)) for each in encodings]
+        if cut_side == "left" and prefix:
+            start = self.backend.encode(prefix.rstrip(" ")).ids
+            start = start[: len(start) - len(_special_tokens(self.backend)[1])]
+            for text in result:
+                if text.cut and len(start) < len(text.ids):
+                    text.ids[: len(start)] = start
+        return result
 
     def pairs(self, pairs: Sequence[tuple[str, str]], max_length: int | None = None) -> list[Encoded]:
         inputs: list[Any] = [(query, passage) for query, passage in pairs]
         if self.spec.prompt_template is not None:
             parts = split_template(self.spec.prompt_template)
             inputs = [_fill(parts, query=query, passage=passage) for query, passage in pairs]
-        encodings = self._cutter(max_length or self.spec.passage_max_length).encode_batch_fast(inputs)
+        cutter = self._cutter(max_length or self.spec.passage_max_length, self.cut_side)
         typed = self.uses_types
         return [
-            Encoded(self._ids(each), np.array(each.type_ids, np.int8) if typed else None)
-            for each in encodings
+            Encoded(
+                self._ids(each),
+                np.array(each.type_ids, np.int8) if typed else None,
+                0,
+                bool(each.overflowing),
+            )
+            for each in cutter.encode_batch_fast(inputs)
         ]
 
     def save(self, folder: Path) -> None:
@@ -119,15 +150,13 @@ class TextTokenizer:
         # An empty text has no tokens under a tokenizer that adds none, but it still needs a vector.
         return np.array(encoding.ids or [self.pad_id], np.int32)
 
-    def _cutter(self, max_length: int) -> Tokenizer:
+    def _cutter(self, max_length: int, side: str) -> Tokenizer:
         """A copy for each length, since threads share these and truncation is state."""
-        if max_length not in self._cutters:
+        if (max_length, side) not in self._cutters:
             cutter = Tokenizer.from_str(self.backend.to_str())
-            cutter.enable_truncation(
-                max_length, direction=getattr(self._pretrained, "truncation_side", "right")
-            )
-            self._cutters[max_length] = cutter
-        return self._cutters[max_length]
+            cutter.enable_truncation(max_length, direction=side)
+            self._cutters[max_length, side] = cutter
+        return self._cutters[max_length, side]
 
 
 def _fill(parts: list[str], **fields: str) -> str:

@@ -1,0 +1,225 @@
+"""Making and checking the files of an export."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnx_ir as ir
+from onnxruntime.capi import onnxruntime_pybind11_state as ort
+from torch import nn
+
+from embedsmith.artifacts import Summary, digest
+from embedsmith.errors import UserError
+from embedsmith.export import graphs, precision
+from embedsmith.export.check import TOLERANCES, Check
+from embedsmith.export.manifest import Manifest, Variant, errors, probe_texts
+from embedsmith.export.runtime import OnnxRunner
+from embedsmith.export.sample import draw_sample
+from embedsmith.export.tracing import trace
+from embedsmith.models.embedder import Embedder
+from embedsmith.models.model import TextModel
+from embedsmith.models.reranker import Reranker
+from embedsmith.models.source import model_digest
+from embedsmith.models.spec import Kind
+from embedsmith.models.tokenizing import TextTokenizer
+from embedsmith.progress import progress
+
+if TYPE_CHECKING:
+    from embedsmith.export.stage import ExportConfig
+
+log = logging.getLogger(__name__)
+
+_MODELS: dict[Kind, type[TextModel]] = {"embedder": Embedder, "reranker": Reranker}
+_RUNTIME_ERRORS = (ort.Fail, ort.InvalidArgument, ort.InvalidGraph, ort.NotImplemented, ort.RuntimeException)
+_FIRST_OPSET_WITH_FP8 = 19
+
+
+def build_export(
+    config: "ExportConfig", name: str, source: Path, kind: Kind, data: Path | None, folder: Path
+) -> Summary:
+    changes = _changes(config, source, kind)
+    model = _MODELS[kind].load(source, "cpu", config.trust_remote_code, **changes)
+    model.tokenizer.save(folder / "tokenizer")
+    sample = draw_sample(data, model.tokenizer, config.check_tokens)
+    wanted = ["fp32", *["int8"] * config.cpu_int8, *["fp16"] * (config.export_dtype == "fp16")]
+    wanted += filter(None, [config.quant_cfg])
+    with progress("Exporting", len(wanted) + config.export_to_trt + 1) as advance:
+        check = Check(model, sample, config.ndcg_tolerance)
+        if not check.same_tokens(TextTokenizer.restore(folder / "tokenizer", model.tokenizer.describe())):
+            raise UserError(
+                f"The tokenizer of {name} gives other tokens once saved, so it cannot be exported."
+            )
+        files, variants = _Files(config, model, check, folder), {}
+        speeds = {"cpu": check.tokens_per_second}
+        advance(1)
+        for variant in wanted:
+            variants[variant] = files.onnx(variant)
+            if problems := variants["fp32"].problems:
+                raise UserError(
+                    f"The ONNX export of {name} failed its check: {'; '.join(problems)}. Nothing was written. "
+                    "Serve the model with backend=torch."
+                )
+            advance(1)
+        if config.export_to_trt:
+            variants["tensorrt"] = files.engine()
+            on_gpu = _MODELS[kind].load(source, config.device, config.trust_remote_code, **changes)
+            speeds["cuda"] = check.timed(lambda texts: on_gpu.run(texts).cpu().numpy(), on_gpu=True)[1]
+            advance(1)
+    local = Path(name).expanduser().exists()
+    Manifest(
+        source=os.path.relpath(source.resolve(), config.folder.resolve()) if local else name,
+        source_digest=model_digest(source),
+        changes=changes,
+        tokenizer=model.tokenizer.describe(),
+        dimension=model.dimension,
+        score_spread=check.score_spread,
+        probes=check.probes.tolist(),
+        variants=variants,
+        torch_tokens_per_second=speeds,
+    ).write(folder)
+    return {
+        "kind": kind,
+        "checked_on": f"{len(sample.queries)} queries and passages ({sample.origin})",
+        "variants": {
+            variant: {
+                "file": each.file,
+                "passed": not each.problems,
+                "problems": each.problems,
+                **each.measures,
+            }
+            for variant, each in variants.items()
+        },
+    } | ({"ndcg@10_by_dimensions": check.ndcg_by_dimensions()} if kind == "embedder" else {})
+
+
+def _changes(config: "ExportConfig", source: Path, kind: Kind) -> dict[str, Any]:
+    """The settings that differ from what the model's folder says."""
+    asked: dict[str, Any] = {"pooling": config.pooling_mode, "l2_normalize": config.normalize}
+    if kind == "reranker":
+        asked = {"prompt_template": config.prompt_template}
+    if all(value is None for value in asked.values()):
+        return {}
+    own = TextTokenizer.load(source, config.trust_remote_code).spec
+    changed = own.changed(**asked)
+    changes = {key: getattr(changed, key) for key in asked if getattr(changed, key) != getattr(own, key)}
+    if changes:
+        log.warning(
+            "Exporting with %s, which is not how the model was saved. Its results will differ.", changes
+        )
+    return changes
+
+
+class _Files:
+    def __init__(self, config: "ExportConfig", model: TextModel, check: Check, folder: Path) -> None:
+        self.config, self.model, self.check, self.folder = config, model, check, folder
+        self.traced = trace(model, config.opset)
+
+    @cached_property
+    def statistics(self) -> precision.Statistics:
+        config = self.config
+        texts = self.check.sample.calibration(
+            self.model.tokenizer,
+            config.calibration_batch_size,
+            config.check_tokens // 2,
+            config.calibration_query,
+        )
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            return precision.calibrate(self.traced, texts, Path(scratch))
+
+    def graph(self, variant: str, for_engine: bool = False) -> ir.Model:
+        config, model = self.config, self.traced.clone()
+        kept, opset = config.override_layers_to_fp32, config.opset
+        if variant == "int8":
+            precision.to_cpu_int8(model, self.statistics, kept)
+            graphs.fuse_for_cpu(model)
+            opset = model.opset_imports[""]
+        elif variant == "fp16":
+            precision.to_fp16(model, kept)
+        elif variant != "fp32":
+            opset = max(opset, _FIRST_OPSET_WITH_FP8) if variant == "fp8" else opset
+            graphs.set_opset(model, max(opset, model.opset_imports[""]))
+            precision.to_calibrated(model, self.statistics, variant == "fp8", kept)
+        graphs.lower_attention(model, half=variant != "fp32")
+        if config.use_dimension_arg and self.model.kind == "embedder":
+            graphs.add_dimensions(model, self.model.dimension, self.model.spec.l2_normalize, for_engine)
+        graphs.set_opset(model, opset)
+        return model
+
+    def onnx(self, variant: str) -> Variant:
+        file = "model.onnx" if variant == "fp32" else f"model_{variant}.onnx"
+
+        def measure() -> Variant:
+            graphs.save(self.graph(variant), self.folder / file)
+            runner = OnnxRunner(
+                self.folder / file, self.model.tokenizer.pad_id, as_written=variant in ("fp8", "int8_sq")
+            )
+            return self.check.measure(file, variant, runner.run, runner.run_together)
+
+        return self._kept_if_right(file, variant, measure)
+
+    def engine(self) -> Variant:
+        from embedsmith.export.engine import EngineRunner, Profile, build_engine
+        from embedsmith.export.stage import ENGINE_FILE
+
+        config, variant, path = self.config, self.config.quant_cfg or "fp16", self.folder / ENGINE_FILE
+
+        def measure() -> Variant:
+            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+                graphs.save(self.graph(variant, for_engine=True), onnx := Path(scratch) / "model.onnx")
+                profile = Profile.covering(config, self.model.spec)
+                build_engine(onnx, path, profile, config.profiling_verbosity, config.device)
+            runner = EngineRunner(path, self.model.tokenizer.pad_id, config.device)
+            result = self.check.measure(ENGINE_FILE, variant, runner.run_alone, runner.run, on_gpu=True)
+            result.problems += runner.faults_at_limits(self.check.texts[-1])
+            return result
+
+        return self._kept_if_right(ENGINE_FILE, variant, measure)
+
+    def _kept_if_right(self, file: str, variant: str, measure: Callable[[], Variant]) -> Variant:
+        try:
+            result = measure()
+        except _RUNTIME_ERRORS as error:
+            result = Variant(
+                file, variant, TOLERANCES[variant], problems=[f"ONNX Runtime cannot run it ({error})"]
+            )
+        for name in (file, f"{file}.data"):
+            if result.problems:
+                (self.folder / name).unlink(missing_ok=True)
+            elif (self.folder / name).exists():
+                result.digests[name] = digest(self.folder / name)
+        return result
+
+
+def try_export(name: str | Path, trust_remote_code: bool, kind: Kind, changes: dict[str, Any]) -> None:
+    model = _MODELS[kind].load(name, "cpu", trust_remote_code, trainable=True, **changes)
+    _keep_first_layers(model.network.model)
+    texts = probe_texts(model.tokenizer, repeats=3)
+    expected, graph = model.run(texts).numpy(), trace(model, 0)
+    graphs.lower_attention(graph)
+    with tempfile.TemporaryDirectory() as scratch:
+        graphs.save(graph, path := Path(scratch) / "model.onnx")
+        try:
+            found = OnnxRunner(path, model.tokenizer.pad_id).run_together(texts)
+            error = errors(found, expected, float(kind == "reranker")).max()
+            problem = f"its results change by {error:.2g}" if error > TOLERANCES["fp32"] else None
+        except _RUNTIME_ERRORS as failure:
+            problem = str(failure)
+    if problem:
+        raise UserError(
+            f"The model {name} cannot be exported to ONNX ({problem}). Choose another model, or set "
+            "enabled=false for the export and serve it with backend=torch."
+        )
+
+
+def _keep_first_layers(model: Any) -> None:
+    """Tracing takes as long as the model is deep, and one layer of each type shows whether it works."""
+    config = model.config.get_text_config()
+    types = getattr(config, "layer_types", None) or [None]
+    depth, count = getattr(config, "num_hidden_layers", 0), max(map(types.index, types)) + 1
+    for layers in list(model.modules()):
+        if isinstance(layers, nn.ModuleList) and len(layers) == depth:
+            del layers[count:]

@@ -1,0 +1,78 @@
+"""`export.json`: what an export was made from, how to tokenize for it, and which of its files passed."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from embedsmith.artifacts import write_json
+from embedsmith.errors import UserError
+from embedsmith.models.source import read_json
+from embedsmith.models.tokenizing import Encoded, TextTokenizer
+
+FILE = "export.json"
+VERSION = 1
+
+
+@dataclass
+class Variant:
+    """One file, and the outcome of its check."""
+
+    file: str
+    precision: str
+    tolerance: float
+    measures: dict[str, Any] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    tokens_per_second: float = 0.0
+    digests: dict[str, str] = field(default_factory=dict)  # of the file and of its external weights
+
+
+@dataclass
+class Manifest:
+    source: str  # a Hub name, or a folder relative to the export
+    source_digest: str
+    changes: dict[str, Any]  # where the export was told to differ from its source
+    tokenizer: dict[str, Any]
+    dimension: int
+    score_spread: float  # what a reranker's errors are measured against
+    probes: list[list[float]]  # the checkpoint's results for `probe_texts`
+    variants: dict[str, Variant]
+    torch_tokens_per_second: dict[str, float]  # by device type
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / FILE, {"version": VERSION, **asdict(self)})
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        values = read_json(folder / FILE)
+        try:
+            if values.pop("version") > VERSION:
+                raise UserError(
+                    f"{folder} was exported by a newer embedsmith. Upgrade embedsmith to serve it."
+                )
+            variants = {name: Variant(**each) for name, each in values["variants"].items()}
+            return cls(**values | {"variants": variants})
+        except (KeyError, TypeError, AttributeError):
+            raise UserError(f"{folder / FILE} is damaged. Run the export again.") from None
+
+    def load_tokenizer(self, folder: Path) -> TextTokenizer:
+        return TextTokenizer.restore(folder / "tokenizer", self.tokenizer)
+
+
+def probe_texts(tokenizer: TextTokenizer, repeats: int = 12) -> list[Encoded]:
+    """Fixed texts from the shortest on. None is the user's, as an export may be given away."""
+    query = "How often should the filter be changed?"
+    passage = "Change the filter every 3 months, or sooner if the pump runs loud. Rinse it in cold water. "
+    passages = ["", passage, passage * repeats]
+    length = min(tokenizer.spec.passage_max_length, 1024)
+    if tokenizer.spec.kind == "reranker":
+        return tokenizer.pairs([(query, text) for text in passages], length)
+    return tokenizer.texts([query], "query") + tokenizer.texts(passages, "passage", length)
+
+
+def errors(found: np.ndarray, expected: np.ndarray, score_spread: float) -> np.ndarray:
+    """For each text, the distance as a share of the vector's length, or of the spread of a reranker's scores."""
+    distances = np.linalg.norm(found - expected, axis=1)
+    scale = score_spread or np.maximum(np.linalg.norm(expected, axis=1), 1e-12)
+    return np.nan_to_num(distances / scale, nan=1e9, posinf=1e9)

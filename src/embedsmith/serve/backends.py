@@ -1,0 +1,199 @@
+"""Finding what can run a model here, and loading the fastest that gives the checkpoint's results."""
+
+import ctypes.util
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from embedsmith.artifacts import digest
+from embedsmith.errors import UserError
+from embedsmith.export import manifest as manifests
+from embedsmith.export.manifest import Manifest, errors, probe_texts
+from embedsmith.export.runtime import OnnxRunner, cores
+from embedsmith.models.folder import folder_kind
+from embedsmith.models.source import model_digest, resolve_model
+from embedsmith.models.tokenizing import Encoded, TextTokenizer
+
+if TYPE_CHECKING:
+    from embedsmith.serve.stage import DeployConfig
+
+log = logging.getLogger(__name__)
+
+_CPU_VARIANTS = ("int8", "fp32")
+_TORCH_TOLERANCES = {"cpu": 0.001, "cuda": 0.15}  # a GPU computes in bf16
+_CPU_BATCH_TOKENS = 64
+_WEIGHT_BYTES_FOR_EACH_THREAD = 128 << 20
+
+
+@dataclass
+class Backend:
+    name: str
+    tokenizer: TextTokenizer
+    dimension: int
+    run: Callable[[Sequence[Encoded]], np.ndarray]
+    batch_tokens: int
+    workers: int = 1  # the calls of `run` that may be under way at once
+    on_gpu: bool = False
+
+
+class Found(NamedTuple):
+    """A model's folder, its export, or both."""
+
+    model: Path | None
+    export: Path | None
+
+
+def locate(config: "DeployConfig") -> Found:
+    """An export counts only while it is the export of the model beside it."""
+    name = config.model_dir or str(config.artifact_root.absolute())
+    path = Path(name).expanduser()
+    if not (path / "model").is_dir() and not (path / "config.json").is_file():
+        for folder in (path, path / "onnx"):
+            if (folder / manifests.FILE).is_file():
+                return Found(_source_of(folder), folder)
+    model = resolve_model(name)
+    for folder in dict.fromkeys([path / "onnx", model.parent / "onnx", config.layout.onnx]):
+        if (folder / manifests.FILE).is_file():
+            manifest = Manifest.read(folder)
+            if manifest.source_digest == model_digest(model) and not manifest.changes:
+                return Found(model, folder)
+            if folder.parent == model.parent:
+                log.warning("%s does not match %s, so it is not served. Run the export again.", folder, model)
+    return Found(model, None)
+
+
+def _source_of(export: Path) -> Path | None:
+    """The model that an export was made from, if it is still here and can stand in for it."""
+    manifest = Manifest.read(export)
+    source = (export / manifest.source).resolve()
+    if not (source / "config.json").is_file():
+        return None
+    if model_digest(source) != manifest.source_digest:
+        raise UserError(f"{source} has changed since {export} was made from it. Run the export again.")
+    return None if manifest.changes else source
+
+
+def load_backend(config: "DeployConfig", found: Found) -> Backend:
+    manifest = Manifest.read(found.export) if found.export else None
+    names, failures = _candidates(config, found, manifest), []
+    for name in names:
+        try:
+            backend = _load(name, config, found, manifest)
+            _replay(name, backend, manifest)
+        except UserError as error:
+            failures.append(str(error))
+            if name != names[-1]:
+                log.warning("Not serving with %s: %s", name, error)
+            continue
+        backend.batch_tokens = config.batch_tokens or backend.batch_tokens
+        return backend
+    raise UserError(failures[-1])
+
+
+def _candidates(config: "DeployConfig", found: Found, manifest: Manifest | None) -> list[str]:
+    """Variants of the export and "torch", the fastest first by the export's own timings."""
+    choice = "onnx" if config.use_onnx and config.backend == "auto" else config.backend
+    variants = manifest.variants if manifest else {}
+    passed = {name: each.tokens_per_second for name, each in variants.items() if not each.problems}
+    gpu = choice != "onnx" and _has_gpu(config.device)
+    ranks: dict[str, tuple[bool, float]] = {}
+    if choice in ("auto", "onnx"):
+        ranks |= {name: (False, passed[name]) for name in _CPU_VARIANTS if name in passed}
+    if choice in ("auto", "tensorrt") and "tensorrt" in passed and gpu and find_spec("tensorrt"):
+        ranks["tensorrt"] = (True, passed["tensorrt"])
+    if choice in ("auto", "torch") and found.model:
+        speeds = manifest.torch_tokens_per_second if manifest else {}
+        ranks["torch"] = (gpu, speeds.get("cuda" if gpu else "cpu", 0))
+    if not config.allow_quantized:
+        ranks.pop("int8", None)
+        if manifest and "tensorrt" in ranks and variants["tensorrt"].precision != "fp16":
+            del ranks["tensorrt"]
+    if not ranks:
+        needs = {
+            "torch": "the model's own folder. Name it as model_dir",
+            "tensorrt": "a GPU, TensorRT, and an engine that passed its check. Export with export_to_trt=true",
+        }.get(choice, "an export of this model. Run the export stage")
+        raise UserError(f"backend={choice} needs {needs}, or leave backend unset.")
+    if not manifest and not gpu:
+        log.info("This model has no export. Run the export stage for a faster server.")
+    return sorted(ranks, key=ranks.__getitem__, reverse=True)
+
+
+def _has_gpu(device: str | None) -> bool:
+    if device is not None:
+        return device != "cpu"
+    if not (ctypes.util.find_library("cuda") or ctypes.util.find_library("nvcuda")):
+        return False  # with no driver, torch need not be imported to ask
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _load(name: str, config: "DeployConfig", found: Found, manifest: Manifest | None) -> Backend:
+    if name == "torch":
+        assert found.model
+        return _load_torch(found.model, config)
+    assert manifest and found.export
+    variant = manifest.variants[name]
+    for file, expected in variant.digests.items():
+        if not (found.export / file).is_file() or digest(found.export / file) != expected:
+            raise UserError(f"{found.export / file} is not the file that was checked. Run the export again.")
+    path, tokenizer = found.export / variant.file, manifest.load_tokenizer(found.export)
+    if name == "tensorrt":
+        from embedsmith.export.engine import EngineRunner
+
+        engine = EngineRunner(path, tokenizer.pad_id, config.device)
+        tokens = min(math.prod(engine.profile.most), 16384)
+        return Backend(
+            f"tensorrt-{variant.precision}", tokenizer, manifest.dimension, engine.run, tokens, 1, True
+        )
+    # A core for each text has no waiting between threads. A large model needs several to answer in time.
+    size = sum((found.export / file).stat().st_size for file in variant.digests)
+    available = config.threads or cores()
+    workers = max(1, available // math.ceil(size / _WEIGHT_BYTES_FOR_EACH_THREAD))
+    runner = OnnxRunner(path, tokenizer.pad_id, threads=max(1, available - workers + 1))
+    return Backend(f"onnx-{name}", tokenizer, manifest.dimension, runner.run, _CPU_BATCH_TOKENS, workers)
+
+
+def _load_torch(folder: Path, config: "DeployConfig") -> Backend:
+    import torch
+
+    from embedsmith.models.embedder import Embedder
+    from embedsmith.models.reranker import Reranker
+
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    kind = Reranker if folder_kind(folder) == "reranker" else Embedder
+    model = kind.load(folder, config.device, config.trust_remote_code)
+    device = model.network.device.type
+    return Backend(
+        f"torch-{device}",
+        model.tokenizer,
+        model.dimension,
+        lambda texts: model.run(texts).cpu().numpy(),
+        min(model.pack_tokens, 512 if device == "cpu" else 16384),  # what a query may have to wait for
+        on_gpu=device != "cpu",
+    )
+
+
+def _replay(name: str, backend: Backend, manifest: Manifest | None) -> None:
+    """Run the probes alone and together: another CPU, GPU or library version may compute differently."""
+    texts = probe_texts(backend.tokenizer)
+    alone, together = np.concatenate([backend.run([text]) for text in texts]), backend.run(texts)
+    expected, spread = alone, float(backend.tokenizer.spec.kind == "reranker") * max(1.0, float(alone.std()))
+    tolerance = _TORCH_TOLERANCES["cuda" if backend.on_gpu else "cpu"]
+    if manifest:
+        expected, spread = np.array(manifest.probes), manifest.score_spread
+        tolerance = manifest.variants[name].tolerance if name in manifest.variants else tolerance
+    error = max(errors(results, expected, spread).max() for results in (alone, together))
+    if error > tolerance:
+        raise UserError(
+            f"{backend.name} gives wrong results on this machine: its probes are off by {error:.2g} "
+            f"(allowed: {tolerance}). Run the export again here, or choose another backend."
+        )
