@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from embedsmith.documents.chunking import Chunker
 from embedsmith.documents.document import Document, Skipped
-from embedsmith.documents.repeats import drop_duplicates, drop_furniture
+from embedsmith.documents.repeats import drop_contents, drop_duplicates, drop_furniture
 from embedsmith.progress import progress
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ class Removed:
 def chunk_documents(documents: Sequence[Document], chunker: Chunker) -> Removed:
     """Give each document its chunks. Ready-made passages stay as they are."""
     own = [document for document in documents if document.passage_id is None]
-    paragraphs = drop_furniture(own)
+    paragraphs = sum(map(drop_contents, own)) + drop_furniture(own)
     with progress("Chunking", sum(len(document.blocks) for document in own)) as advance:
         for document in own:
             document.chunks = chunker.split(document)

@@ -94,8 +94,8 @@ def _walk(root: Path, ours: Collection[Path]) -> Iterator[tuple[Path, str]]:
         folder = Path(top)
         visible = [folder / name for name in sorted(folders) if not name.startswith((".", "__MACOSX"))]
         visible = [
-            path for path in visible if not (path.resolve() in ours or os.path.isdir(path / STATE_DIR))
-        ]  # noqa: PTH112
+            path for path in visible if not (path.resolve() in ours or os.access(path / STATE_DIR, os.F_OK))
+        ]
         folders[:] = [path.name for path in visible]
         stems = {split_name(name)[0] for name in files if KINDS.get(split_name(name)[1]) == "table"}
         if "corpus" in stems and ("queries" in stems or beir.is_collection(folder)):

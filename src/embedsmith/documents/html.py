@@ -97,6 +97,11 @@ class _Walk:
             if parts and not parts[0].level:
                 parts[0] = Block(f"- {parts[0].text}")
             self.blocks += parts
+        elif tag == "dd" and self.blocks and not self.blocks[-1].level and len(self.blocks[-1].text) < 200:
+            parts = _Walk(self.depth).over(node)
+            if parts and not parts[0].level:  # a term stays with its definition
+                parts[0] = Block(f"{self.blocks.pop().text}\n{parts[0].text}")
+            self.blocks += parts
         elif tag == "tr" and not node.css_first("table, h1, h2, h3, h4, h5, h6"):
             self._add(" | ".join(self._one_line(cell) for cell in node.iter()).strip(" |"))
         else:

@@ -46,7 +46,7 @@ def _bookmarks(pdf: pdfium.PdfDocument) -> dict[int, dict[str, int]]:
     headings: dict[int, dict[str, int]] = defaultdict(dict)
     for mark in pdf.get_toc():
         if (place := mark.get_dest()) is not None and (index := place.get_index()) is not None:
-            headings[index].setdefault(_heading_key(mark.get_title()), mark.level + 1)
+            headings[index].setdefault(_heading_key(mark.get_title()) or "\0", mark.level + 1)
     return headings
 
 
@@ -62,12 +62,12 @@ def _without_running_lines(pages: list[list[str]], headings: dict[int, dict[str,
             return {("", 0)}
         counted = {
             ((line[: number.start()] + line[number.end() :]).strip(), int(number[0]) - index)
-            for number in re.finditer(r"\b\d{1,5}\b", line[:200])
+            for number in re.finditer(r"^\d{1,5}(?![\d.])|(?<![\d.])\d{1,5}(?=$| ?/| of | [-|])", line[:120])
         }
         return {(line, 0), *counted}
 
     def edge(lines: list[str]) -> set[int]:
-        depth = min(_EDGE_LINES, len(lines) // 3)
+        depth = min(_EDGE_LINES, (len(lines) + 1) // 3)
         return {*range(depth), *range(len(lines) - depth, len(lines))}
 
     at_edge = [{at: keys(index, lines[at]) for at in edge(lines)} for index, lines in enumerate(pages)]
@@ -83,10 +83,24 @@ def _without_running_lines(pages: list[list[str]], headings: dict[int, dict[str,
             at
             for at, found in at_edge[index].items()
             if (found & running and _heading_key(lines[at]) not in headings.get(index, ()))
-            or (found & numbered and at == len(lines) - 1 and len(lines[at]) < 80)
+            or (found & numbered and at == len(lines) - 1 and len(lines[at]) < 100)
         }
         kept.append([line for at, line in enumerate(lines) if at not in drop])
     return kept
+
+
+def _with_levels(lines: list[str], unseen: dict[str, int]) -> Iterator[tuple[str, int]]:
+    """Each line with its level. A heading that runs over up to three lines becomes one."""
+    at = 0
+    while at < len(lines):
+        spans = (
+            span for span in (1, 2, 3) if unseen and _heading_key(" ".join(lines[at : at + span])) in unseen
+        )
+        span = next(spans, 0)
+        line = " ".join(lines[at : at + (span or 1)])
+        if not _CONTENTS_LINE.search(line):
+            yield line, unseen.pop(_heading_key(line)) if span else 0
+        at += span or 1
 
 
 def _blocks(pages: list[list[str]], headings: dict[int, dict[str, int]]) -> Iterator[Block]:
@@ -95,11 +109,7 @@ def _blocks(pages: list[list[str]], headings: dict[int, dict[str, int]]) -> Iter
     parts: list[str] = []
     first_page = 1
     for index, lines in enumerate(pages):
-        unseen = dict(headings.get(index, {}))
-        for line in lines:
-            if _CONTENTS_LINE.search(line):
-                continue
-            level = unseen.pop(_heading_key(line), 0) if unseen else 0
+        for line, level in _with_levels(lines, dict(headings.get(index, {}))):
             if parts and (level or (parts[-1] == "\n" and parts[-2].endswith(_SENTENCE_END))):
                 yield Block("".join(parts).strip(), 0, first_page)
                 parts = []

@@ -25,7 +25,8 @@ def read_documents(
     listing: Listing, min_chars: int = 0, text_column: str | None = None
 ) -> tuple[list[Document], list[Skipped]]:
     """The documents of a listing, and everything left out of them."""
-    documents, skipped = [], list(listing.skipped)
+    documents: list[Document] = []
+    skipped = list(listing.skipped)
     with progress("Reading", len(listing.sources)) as advance:
         for source in listing.sources:
             if source.kind == "passages":
@@ -64,7 +65,8 @@ def _document(source: Source) -> Document:
         raise Unreadable(f"it unpacks to more than {MAX_FILE_BYTES >> 20} MB: split it")
     title, blocks = _parse(source.kind, data) if data else ("", [])
     blocks = _clean(blocks)
-    if not title and not (blocks and blocks[0].level):
+    headed = blocks and blocks[0].level and not any(0 < each.level <= blocks[0].level for each in blocks[1:])
+    if not title and not headed:
         title = _title_from_name(source.name)
     return Document(source.name, blocks, title, source.kind)
 
@@ -84,7 +86,8 @@ def _parse(kind: str, data: bytes) -> tuple[str, list[Block]]:
         case "html":
             title, blocks = html.read_page(data)
             # <title> is mostly the first heading and the site's name.
-            return "" if blocks and blocks[0].level else title, blocks
+            first = next((block.text for block in blocks if block.level), "")
+            return first if first and first in title else title, blocks
         case "markdown":
             return text.read_markdown(text.decode(data))
         case "rst":

@@ -4,19 +4,46 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 
-from embedsmith.documents.document import Document
+from embedsmith.documents.document import Block, Document
 
 # Of a document saved in several formats, the copy that is read most faithfully stays.
 _FIDELITY = ("markdown", "html", "docx", "rst", "epub", "pptx", "table", "text", "pdf")
 _FURNITURE_DOCUMENTS = 5
 _FURNITURE_SHARE = 0.3
+_CONTENTS_LINES = 5
 _SHINGLE = 5
 _OWN_MEANING_CHARS = 200
 _COPY_SHARE = 0.7
 _WORD = re.compile(r"[\u2e80-\u9fff\u0e00-\u0eff]|[^\W_\u2e80-\u9fff\u0e00-\u0eff]+")
+
+
+def words_of(text: str) -> list[str]:
+    """Lower-case words without punctuation. In scripts that have no spaces, each character is one."""
+    return _WORD.findall(text.lower())
+
+
+def drop_contents(document: Document) -> int:
+    """Drop each run of paragraphs that only lists the document's own headings."""
+    headings = {tuple(words_of(block.text)) for block in document.blocks if block.level}
+    if len(headings) < _CONTENTS_LINES:
+        return 0
+
+    def lists_headings(block: Block) -> bool:
+        return not block.level and all(
+            tuple(words_of(line[:300])) in headings for line in block.text.split("\n")
+        )
+
+    kept: list[Block] = []
+    for listing, members in groupby(document.blocks, lists_headings):
+        run = list(members)
+        if not listing or sum(block.text.count("\n") + 1 for block in run) < _CONTENTS_LINES:
+            kept += run
+    dropped, document.blocks = len(document.blocks) - len(kept), kept
+    return dropped
 
 
 def drop_furniture(documents: Sequence[Document]) -> int:
@@ -62,7 +89,7 @@ def drop_duplicates(documents: Sequence[Document]) -> int:
     ordered = sorted((doc for doc in documents if doc.chunks), key=lambda doc: _FIDELITY.index(doc.kind))
     if not ordered:
         return 0
-    shingles = [np.unique(_shingles(_WORD.findall(document.text.lower()))) for document in ordered]
+    shingles = [np.unique(_shingles(words_of(document.text))) for document in ordered]
     sizes = np.array([len(hashes) for hashes in shingles])
     known, first_seen = np.unique(np.concatenate(shingles), return_index=True)
     owners = np.repeat(np.arange(len(ordered)), sizes)[first_seen]
@@ -89,7 +116,7 @@ def drop_duplicates(documents: Sequence[Document]) -> int:
 
 def _is_copy(text: str, known: np.ndarray, owners: np.ndarray, sources: np.ndarray) -> bool:
     """Whether nearly all its words, and every number in a sentence, lie in phrases that `sources` have."""
-    words = _WORD.findall(text.lower())
+    words = words_of(text)
     hashes = _shingles(words)
     if not len(hashes):
         return False

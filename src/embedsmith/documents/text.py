@@ -3,13 +3,14 @@
 import re
 import textwrap
 from collections.abc import Iterator
+from itertools import pairwise
 
 from embedsmith.documents.document import Block, Unreadable
 from embedsmith.documents.html import read_markup
 
 _RULE = re.compile(r"""\s*([=\-*~^"#+])\1{2,}\s*""")
-_NUMBERED = re.compile(r"(?:(?:Chapter|Appendix) \w+\.|(\d+(?:\.\d+)+)\.?)\s+\S.{0,70}(?<![.,;:])")
-_LIST_ITEM = re.compile(r"\s*(?:[-*+•·|]|\d+[.)]|\(?[a-z]\))\s")
+_NUMBERED = re.compile(r"(?:(?:Chapter|Appendix)\s\w+\.|(\d+(?:\.\d+)+)\.?)\s+\S.{0,70}(?<![.,;:])")
+_LIST_ITEM = re.compile(r"\s*(?:[-*+•·|]|\d+(?:\.\d+)*[.)]|\(?[a-z]\))\s")
 _WRAPPED_WIDTHS = range(45, 121)
 _FRONT_MATTER = re.compile(r"\A---\n((?:[\w-]+:.*\n)(?:.*\n){0,100}?)(?:---|\.\.\.)\n")
 _HTML_TAGS = (
@@ -44,7 +45,7 @@ def read_plain(text: str) -> tuple[str, list[Block]]:
 
 
 def _plain_blocks(paragraph: str, rules: list[str]) -> Iterator[Block]:
-    lines = textwrap.dedent(paragraph).strip("\n").rstrip().split("\n")
+    lines = textwrap.dedent(paragraph.replace("\xa0", " ")).strip("\n").rstrip().split("\n")
     if _RULE.fullmatch(lines[0]):
         lines = lines[1:]
     if len(lines) > 1 and _RULE.fullmatch(lines[1]) and len(lines[0]) < 150:
@@ -67,7 +68,7 @@ def _looks_like_title(text: str) -> bool:
 def unwrap(lines: list[str]) -> str:
     """Join lines that were broken only to fit the page."""
     parts = [lines[0].strip()]
-    for before, line in zip(lines, lines[1:], strict=False):
+    for before, line in pairwise(lines):
         wrapped = len(before) in _WRAPPED_WIDTHS and not _LIST_ITEM.match(line)
         parts.append(f" {line.strip()}" if wrapped else f"\n{line.rstrip()}")
     return "".join(parts)

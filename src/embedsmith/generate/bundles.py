@@ -41,6 +41,11 @@ class Pair:
     def segment_ids(self) -> list[int]:
         return sorted({number for hop in self.hops for number in hop.segment_ids})
 
+    def passes(self, threshold: float) -> bool:
+        return not self.duplicate and (
+            not self.evaluation or self.evaluation["overall"]["score"] >= threshold
+        )
+
 
 @dataclass(slots=True, eq=False)
 class Bundle:
@@ -95,7 +100,7 @@ def _read_manifest(path: Path) -> list[list[str]]:
     entries = value.get("bundles") if isinstance(value, dict) else value
     if not isinstance(entries, list):
         raise UserError(f"{path} must hold a list of bundles, such as [[a.md, b.md], [c.md, d.md]].")
-    bundles = [entry.get("docs") if isinstance(entry, dict) else entry for entry in entries]
+    bundles: list[Any] = [entry.get("docs") if isinstance(entry, dict) else entry for entry in entries]
     for number, names in enumerate(bundles, 1):
         if not (names and isinstance(names, list) and all(isinstance(name, str | int) for name in names)):
             raise UserError(f"{path}, bundle {number} must be a list of paths, or {{docs: [paths]}}.")

@@ -16,7 +16,11 @@ from pydantic import (
     model_validator,
 )
 
+from embedsmith.artifacts import Output
 from embedsmith.settings import DEFAULT_EMBEDDER, LocalPath, StageSettings
+
+RESULT_FILE = "generation_result.json"
+SKIPPED_FILE = "skipped_files.json"
 
 Provider = Literal["nvidia", "local"]
 QueryType = Literal["multi_hop", "structural", "contextual"]
@@ -63,7 +67,7 @@ class SdgConfig(StageSettings):
     bundle_size: PositiveInt = 2
     """Documents in a bundle that the manifest does not list."""
     bundle_strategy: Literal["sequential", "doc_balanced", "interleaved"] = "doc_balanced"
-    """How a bundle's chunks fill prompts: document after document, a share of each, or one of each in turn."""
+    """How a bundle fills prompts: document after document, a share of each, or one chunk of each in turn."""
     max_docs_per_bundle: PositiveInt = 3
     """The most documents in any bundle."""
     multi_doc_manifest: LocalPath | None = None
@@ -76,7 +80,7 @@ class SdgConfig(StageSettings):
     """The LLM that writes questions. With no LLM and no endpoint named, queries are cut from the text."""
     qa_generation_provider: Provider | None = None
     """nvidia: the endpoint, which is NVIDIA's unless another is named. local: a Hugging Face model run in
-    this process. Default: the endpoint if one is named or the model's name starts with nvidia/, else local."""
+    this process. Default: the endpoint if one is named or the name starts with nvidia/, else local."""
     artifact_extraction_model: str | None = None
     """Another LLM to list a text's concepts first. Default: the writer does so in the same call."""
     artifact_extraction_provider: Provider | None = None
@@ -97,7 +101,7 @@ class SdgConfig(StageSettings):
     """Calls in flight, or the batch size of a local model. Default: 8."""
     request_timeout: PositiveFloat = 300
     """Seconds to wait for one reply."""
-    llm_context_tokens: Annotated[int, Field(ge=512)] = 4096
+    llm_context_tokens: Annotated[int, Field(ge=2048)] = 4096
     """The LLM's context window. Long documents are shown in windows that leave half of it for the reply."""
     llm_temperature: NonNegativeFloat = 0.6
     """The sampling temperature for writing. The judge runs at 0."""
@@ -112,21 +116,16 @@ class SdgConfig(StageSettings):
     """Ask for this many questions from each document or bundle, whatever its length."""
     max_questions: PositiveInt | None = None
     """Ask for at most this many in all, from a sample of the corpus that covers its clusters."""
-    query_counts: dict[QueryType, NonNegativeInt] = {"multi_hop": 2, "structural": 2, "contextual": 3}
+    query_counts: dict[QueryType, NonNegativeInt] = Field({"multi_hop": 2, "structural": 2, "contextual": 3})
     """The proportions of the query types."""
-    reasoning_counts: dict[ReasoningType, NonNegativeInt] = {
-        "factual": 3,
-        "relational": 1,
-        "inferential": 1,
-        "temporal": 1,
-        "procedural": 2,
-        "causal": 1,
-    }
+    reasoning_counts: dict[ReasoningType, NonNegativeInt] = Field(
+        {"factual": 3, "relational": 1, "inferential": 1, "temporal": 1, "procedural": 2, "causal": 1}
+    )
     """The proportions of the kinds of reasoning. `visual` is known too."""
-    style_counts: dict[Style, NonNegativeInt] = {"question": 3, "keywords": 1, "statement": 1}
+    style_counts: dict[Style, NonNegativeInt] = Field({"question": 3, "keywords": 1, "statement": 1})
     """The proportions of the ways in which people type a search."""
     example_queries: list[str] | LocalPath | None = None
-    """Real queries whose manner to imitate: a list, a text file of one a line, or a table. Not test queries."""
+    """Real queries whose manner to imitate: a list, a file of one a line, or a table. Not test queries."""
     language: str | None = Field(None, pattern=r"^[a-z]{2,3}$")
     """The language of the questions, as a code such as de or zh. Default: each document's own."""
     min_hops: Hops = 1
@@ -141,6 +140,8 @@ class SdgConfig(StageSettings):
     """Drop a question whose cosine with an earlier one, from any document, is higher."""
     judge: bool = True
     """Score the questions. Off, prep keeps them all."""
+    judge_alone: bool = False
+    """Share a call to the judge only among questions that cite the same chunks. Stricter, and dearer."""
     quality_threshold: Annotated[float, Field(ge=0, le=10)] = 7.0
     """The score at which a question counts as kept. Lower ones are stored with their scores, for prep."""
     prompt_style: Literal["full", "simple"] = "full"
@@ -192,6 +193,8 @@ class SdgConfig(StageSettings):
             raise ValueError("prompt_style=simple writes only one-hop questions, so min_hops must be 1")
         if self.multi_doc and self.bundle_size > self.max_docs_per_bundle:
             raise ValueError(f"bundle_size must not exceed max_docs_per_bundle ({self.max_docs_per_bundle})")
+        if not self.uses_llm and (self.artifact_extraction_model or self.quality_judge_model):
+            raise ValueError("name the LLM that writes the questions with qa_generation_model")
         if self.multi_doc_manifest and not self.multi_doc:
             raise ValueError("multi_doc_manifest needs multi_doc=true")
         if not re.fullmatch(r"[^./\\\0][^/\\\0]{0,200}", self.name):
@@ -207,6 +210,10 @@ class SdgConfig(StageSettings):
         return self.output_dir or self.layout.sdg
 
     @property
+    def output(self) -> Output:
+        return Output(self.folder, "sdg", [f"{self.name}.jsonl", RESULT_FILE, SKIPPED_FILE], self.overwrite)
+
+    @property
     def extensions(self) -> set[str] | None:
         """With their dots. An empty entry stands for files with no extension."""
         if not self.file_extensions:
@@ -214,6 +221,10 @@ class SdgConfig(StageSettings):
         names = self.file_extensions
         bare = {name.strip(" *.").lower() for name in (names.split(",") if isinstance(names, str) else names)}
         return {f".{name}" if name else "" for name in bare}
+
+    @property
+    def spec_changes(self) -> dict[str, Any]:
+        return self.model_dump(include={"passage_prefix", "passage_max_length"}, exclude_none=True)
 
     @property
     def uses_llm(self) -> bool:

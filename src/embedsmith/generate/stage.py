@@ -2,27 +2,29 @@
 
 import logging
 import random
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from embedsmith.artifacts import Output, Summary, digest, write_json
+from embedsmith.artifacts import Summary, digest, write_json
 from embedsmith.documents.document import Document, Skipped
 from embedsmith.documents.folder import Listing, list_corpus
 from embedsmith.errors import UserError
 from embedsmith.formats.tables import write_jsonl
 from embedsmith.generate.bundles import Bundle, Hop, Pair, make_bundles
-from embedsmith.generate.config import SdgConfig
+from embedsmith.generate.config import RESULT_FILE, SKIPPED_FILE, SdgConfig
 from embedsmith.models.source import model_digest
+
+if TYPE_CHECKING:
+    from embedsmith.generate.questions import Questions
 
 __all__ = ["SdgConfig", "sdg"]
 
 log = logging.getLogger(__name__)
 
-RESULT_FILE = "generation_result.json"
-SKIPPED_FILE = "skipped_files.json"
 PREVIEW_QUESTIONS = 8
 
 # These decide how the work is done or where it goes, not what comes out.
@@ -50,12 +52,17 @@ def sdg(config: SdgConfig) -> Summary:
         listing = list_corpus(config.corpus_dir, config.extensions, config.num_files, outputs)
         if not listing.sources:
             raise _too_few(listing, [], listing.skipped)
-        inputs = _inputs(config, listing)
+        llm = None
+        if config.uses_llm:
+            from embedsmith.generate.questions import Questions
+
+            llm = Questions(config)
+        inputs = _inputs(config, listing) | {"llm": llm and llm.identity()}
         if config.dry_run or config.preview:
-            return _look_ahead(config, listing)
-        names = [f"{config.name}.jsonl", RESULT_FILE, SKIPPED_FILE]
-        output = Output(config.folder, "sdg", names, config.overwrite)
-        return output.produce(inputs, lambda folder: _build(config, listing, folder))
+            return _look_ahead(config, listing, llm)
+        if (config.output.summary() or {}).get("failed_calls"):
+            inputs["retry"] = uuid.uuid4().hex  # not finished: build again, from the journal
+        return config.output.produce(inputs, lambda folder: _build(config, listing, llm, folder))
 
 
 def _inputs(config: SdgConfig, listing: Listing) -> dict[str, Any]:
@@ -68,11 +75,11 @@ def _inputs(config: SdgConfig, listing: Listing) -> dict[str, Any]:
     }
 
 
-def _build(config: SdgConfig, listing: Listing, folder: Path) -> Summary:
+def _build(config: SdgConfig, listing: Listing, llm: "Questions | None", folder: Path) -> Summary:
     from embedsmith.generate.record import as_record
 
     bundles, skipped, summary = _read(config, listing)
-    summary |= _cut_out(bundles, config.num_cutouts, config.seed)
+    summary |= llm.write(bundles) if llm else _cut_out(bundles, config.num_cutouts, config.seed)
     records = f"{config.name}.jsonl"
     write_jsonl(folder / records, (as_record(bundle, config.num_sections) for bundle in bundles))
     write_json(
@@ -82,13 +89,17 @@ def _build(config: SdgConfig, listing: Listing, folder: Path) -> Summary:
     return summary
 
 
-def _look_ahead(config: SdgConfig, listing: Listing) -> Summary:
+def _look_ahead(config: SdgConfig, listing: Listing, llm: "Questions | None") -> Summary:
     bundles, _, summary = _read(config, listing)
-    summary |= _cut_out(bundles, config.num_cutouts, config.seed)
+    if llm and config.dry_run:
+        return summary | {"origin": "llm", "estimate": llm.estimate(bundles)}
+    summary |= llm.write(bundles) if llm else _cut_out(bundles, config.num_cutouts, config.seed)
     if config.dry_run:
         estimate = {"questions": summary["questions"], "calls": 0, "prompt_tokens": 0, "completion_tokens": 0}
         return summary | {"estimate": estimate}
-    pairs = [(bundle, pair) for bundle in bundles for pair in bundle.pairs if not pair.duplicate]
+    pairs = [
+        (bundle, pair) for bundle in bundles for pair in bundle.pairs if pair.passes(config.quality_threshold)
+    ]
     shown = random.Random(config.seed).sample(pairs, min(PREVIEW_QUESTIONS, len(pairs)))
     return summary | {"preview": [_shown(bundle, pair) for bundle, pair in shown]}
 
@@ -114,8 +125,9 @@ def _read(config: SdgConfig, listing: Listing) -> tuple[list[Bundle], list[Skipp
         raise _too_few(listing, documents, skipped)
     if skipped:
         log.warning("Skipped %d, listed in %s: %s", len(skipped), SKIPPED_FILE, describe_skipped(skipped))
-    changes = config.model_dump(include={"passage_prefix", "passage_max_length"}, exclude_none=True)
-    tokenizer = TextTokenizer.load(config.base_model, trust_remote_code=config.trust_remote_code, **changes)
+    tokenizer = TextTokenizer.load(
+        config.base_model, trust_remote_code=config.trust_remote_code, **config.spec_changes
+    )
     room = min(config.chunk_tokens, tokenizer.spec.passage_max_length) - tokenizer.overhead("passage")
     if room < MIN_TOKENS:
         raise UserError(
