@@ -43,7 +43,7 @@ class TrainConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
     train_data_select_offset: NonNegativeInt = 0
     """Rows skipped before max_train_samples are taken."""
     shuffle_before_select: bool = False
-    """Shuffle the rows before max_train_samples are taken."""
+    """Shuffle the rows as they are read, before any max_train_samples are taken."""
     use_dataset_instruction: bool = False
     """Put each corpus's own instructions before its texts, in place of the prefixes."""
     data_seed: NonNegativeInt = 42
@@ -115,7 +115,11 @@ class TrainConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
     lora_alpha: PositiveFloat = 32
     """The adapters' output is scaled by lora_alpha / lora_dim."""
     lora_dropout: float = Field(0.0, ge=0, lt=1)
-    """Dropout before the adapters."""
+    """Dropout on the adapters."""
+    lora_dropout_position: Literal["pre", "post"] = "pre"
+    """Whether that dropout acts on an adapter's input or on its output."""
+    lora_init: Literal["kaiming", "uniform", "xavier"] = "kaiming"
+    """How each adapter's first matrix is drawn. uniform is AutoModel's other name for kaiming."""
     lora_target_modules: list[str] = Field(default_factory=list)
     """Names or wildcard patterns of the layers to adapt. Default: every linear layer."""
     lora_exclude_modules: list[str] = Field(default_factory=list)
@@ -141,9 +145,9 @@ class TrainConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
     save_checkpoint_every_epoch: bool = False
     """Also save at the end of each epoch."""
     val_every_steps: PositiveInt | None = None
-    """Steps between validations. When set, each checkpoint is validated too."""
-    validate_checkpoints: bool = False
-    """Validate at each checkpoint even without val_every_steps."""
+    """Steps between validations."""
+    validate_checkpoints: bool | None = None
+    """Validate at each checkpoint too. Default: when val_every_steps is set."""
     max_recent_checkpoints: PositiveInt | None = 1
     """Older checkpoints are deleted, except the one with the lowest validation loss. null keeps all."""
     async_checkpoints: bool = False
@@ -169,6 +173,8 @@ class TrainConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
             raise ValueError("prompt_template, rerank_max_length and score_temperature are for rerankers")
         if self.train_n_passages == 1 and self.grouped and not self.in_batch_negatives:
             raise ValueError("Groups of one passage have no negatives. Use more, or in-batch negatives")
+        if self.use_dora and self.lora_dropout and self.lora_dropout_position == "post":
+            raise ValueError("DoRA takes dropout only on its input. Set the dropout's position to pre")
         if self.preemption_signal not in (None, *signal.Signals.__members__):
             raise ValueError(
                 f"preemption_signal '{self.preemption_signal}' is no signal. Use one such as SIGTERM"

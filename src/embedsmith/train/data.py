@@ -12,17 +12,14 @@ from embedsmith.train.config import Sources, TrainConfig, plain
 def read_rows(config: TrainConfig, sources: Sources) -> TrainingSet:
     """The training rows, cut to `max_train_samples` as AutoModel cuts them."""
     data = read_training_set(plain(sources), config.data_seed)
-    if config.max_train_samples:
+    if config.shuffle_before_select:
         import numpy as np
 
-        rows = len(data.questions)
-        order = (
-            np.random.default_rng(config.data_seed).permutation(rows)
-            if config.shuffle_before_select
-            else range(rows)
-        )
+        order = np.random.default_rng(config.data_seed).permutation(len(data.questions))
+        data.questions = [data.questions[row] for row in order]
+    if config.max_train_samples:
         first = config.train_data_select_offset
-        data.questions = [data.questions[row] for row in order[first : first + config.max_train_samples]]
+        data.questions = data.questions[first : first + config.max_train_samples]
     if config.kind == "reranker":
         data.questions = [question for question in data.questions if question.origin != "cutout"]
     if not data.questions:

@@ -20,6 +20,8 @@ def add_adapter(
     targets: Sequence[str] = (),
     excluded: Sequence[str] = (),
     dora: bool = False,
+    dropout_after: bool = False,
+    xavier: bool = False,
 ) -> Any:
     """Freeze the backbone and give its linear layers (or `targets`) adapters. Returns peft's wrapper.
 
@@ -43,10 +45,18 @@ def add_adapter(
     if not chosen:
         kinds = ", ".join(sorted({name.rsplit(".", 1)[-1] for name in linear}))
         raise UserError(f"No layer matches the LoRA target modules {list(targets)}. This model has: {kinds}.")
-    config = LoraConfig(r=dim, lora_alpha=alpha, lora_dropout=dropout, target_modules=chosen, use_dora=dora)
+    before = 0.0 if dropout_after else dropout
+    config = LoraConfig(r=dim, lora_alpha=alpha, lora_dropout=before, target_modules=chosen, use_dora=dora)
     if model.network.classifier:
         config.task_type = "SEQ_CLS"  # peft then trains the head and saves it with the adapter
-    return get_peft_model(backbone, config).eval()
+    adapter = get_peft_model(backbone, config)
+    for layer in map(backbone.get_submodule, chosen):
+        if xavier:
+            nn.init.xavier_normal_(layer.lora_A.default.weight)
+        if dropout and dropout_after:
+            layer.lora_B.default.lora_dropout = nn.Dropout(dropout)
+            layer.lora_B.default.register_forward_hook(lambda part, _, output: part.lora_dropout(output))
+    return adapter.eval()
 
 
 def merged(model: TextModel, adapter: Any) -> TextModel:

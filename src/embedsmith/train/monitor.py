@@ -76,7 +76,8 @@ class Monitor:
         epoch_ends = config.save_checkpoint_every_epoch and self._plan.epoch(step + 1) != epoch
         regular = due(config.checkpoint_every_steps) or epoch_ends or step == self._last
         losses = {"train_loss": metrics["loss"]}
-        if self._validate and not stopping and (regular or due(config.val_every_steps)):
+        with_checkpoint = regular and config.validate_checkpoints is not False
+        if self._validate and not stopping and (with_checkpoint or due(config.val_every_steps)):
             result = self._validate()
             log.info(
                 "Step %d: validation loss %.4f, accuracy %.3f", step, result["val_loss"], result["val_acc1"]
