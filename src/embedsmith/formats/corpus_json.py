@@ -79,7 +79,7 @@ def new_corpus_folders(dataset: Dataset, path: Path) -> dict[str, str]:
 
 def write_with_corpora(dataset: Dataset, path: Path, scratch: Path) -> None:
     """Write into `scratch` the file that will stand at `path`, and the new corpus folders beside it."""
-    if INLINE in dataset.corpora:  # AutoModel would look for the text in the rows of a corpus of that name
+    if INLINE in dataset.corpora:  # AutoModel refuses two corpora with one name
         name = unused(path.stem, set(dataset.corpora))
         corpora = [replace(each, id=name) if each.id == INLINE else each for each in dataset.corpora.values()]
         rows = [replace(row, corpus_id=name) if row.corpus_id == INLINE else row for row in dataset.examples]

@@ -35,6 +35,10 @@ class Dataset:
     examples: list[Example]
     header: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def has_real_questions(self) -> bool:
+        return any(example.origin != "cutout" for example in self.examples)
+
     def by_corpus(self) -> list["Dataset"]:
         """One data set for each corpus, sharing this one's examples."""
         return [

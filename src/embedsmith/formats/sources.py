@@ -107,7 +107,8 @@ def _subset_files(folder: Path, root: Path, name: str) -> tuple[list[Path], list
     of_corpus = {path for path in inside if "corpus" in corpora.words_in(path.relative_to(folder))}
     queries = corpora.train_tables(folder, set(inside) - of_corpus)
     passages = corpora.train_tables(folder, of_corpus)
-    if not passages:  # `push_to_hub` gives the config <subset>_corpus a folder of its own
+    if not passages and folder.parent.name != "snapshots":
+        # `push_to_hub` gives the config <subset>_corpus a folder of its own, beside the subset's.
         beside = f"{name if folder == root else folder}_corpus"
         passages = corpora.train_tables(local_path(beside))
     if not queries:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -13,6 +14,7 @@ from embedsmith.errors import UserError
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 _SEPARATORS = ",\t;|"
+_VISIBLE = re.compile(r"\S")
 _LINES_ABOVE_HEADER = 20
 _LONGEST_CELL = 2**31 - 1
 
@@ -79,15 +81,15 @@ def read_rows(path: Path, columns: Collection[str] = (), headerless: Sequence[st
 
 def read_json(path: Path) -> Any:
     """A file's JSON value. Several values in a row, as in JSONL, come back as a list."""
+    decoder, values, end = json.JSONDecoder(), [], 0
     with _opened(path) as file:
         text = file.read()
-    decoder, values, end = json.JSONDecoder(), [], 0
-    try:
-        while (end := json.decoder.WHITESPACE.match(text, end).end()) < len(text):  # type: ignore[attr-defined]
-            value, end = decoder.raw_decode(text, end)
-            values.append(value)
-    except json.JSONDecodeError as error:
-        raise _not_json(f"{path}, line {error.lineno}", error) from None
+        try:
+            while start := _VISIBLE.search(text, end):
+                value, end = decoder.raw_decode(text, start.start())
+                values.append(value)
+        except json.JSONDecodeError as error:
+            raise _not_json(f"{path}, line {error.lineno}", error) from None
     return values[0] if len(values) == 1 else values
 
 

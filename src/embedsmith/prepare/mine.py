@@ -102,15 +102,17 @@ def mine(config: MineConfig) -> Summary:
         return summary
     dataset = locate(config.train_qa_file_path).read()
     as_training_set(dataset)
-    target = output(*new_corpus_folders(dataset, path).values())
-    distributed.on_first_rank(target.check_writable)
-    dataset, counts = _mined(dataset, config, settings)
+    if not dataset.has_real_questions:
+        raise UserError(
+            f"{config.train_qa_file_path} has no questions to mine for. Cut-outs get no negatives."
+        )
 
     def build(scratch: Path) -> Summary:
-        write_with_corpora(dataset, path, scratch)
-        return {"output": str(path), "rows": len(dataset.examples), **counts}
+        mined, counts = _mined(dataset, config, settings)
+        distributed.on_first_rank(lambda: write_with_corpora(mined, path, scratch))
+        return {"output": str(path), "rows": len(mined.examples), **counts}
 
-    return distributed.on_first_rank(lambda: target.produce(inputs, build))
+    return output(*new_corpus_folders(dataset, path).values()).produce(inputs, build, together=True)
 
 
 def _tokenizer_digest(name: str | None) -> object:
@@ -120,20 +122,15 @@ def _tokenizer_digest(name: str | None) -> object:
 
 def _mined(dataset: Dataset, config: MineConfig, settings: Summary) -> tuple[Dataset, Summary]:
     """Each question is searched within its own corpus."""
-    from embedsmith.prepare.negatives import Rule, add_negatives, needs_mining, with_mining_record
+    from embedsmith.models.embedder import Embedder
+    from embedsmith.prepare.negatives import Rule, add_negatives, with_mining_record
 
     rule = Rule(config.hard_negatives_to_mine, config.margin, config.hard_neg_margin_type)
-    if not needs_mining(dataset, rule):
-        raise UserError(
-            f"{config.train_qa_file_path} has no questions to mine for (cut-outs get no negatives)."
-        )
-    from embedsmith.models.embedder import Embedder
-
     cache = config.cache_embeddings_dir or Layout(config.train_file_output_path.parent).vectors
     counts: Counter[str] = Counter()
     loaded_with = None
     for corpus, part in zip(dataset.corpora.values(), dataset.by_corpus(), strict=True):
-        if not needs_mining(part, rule):
+        if not part.has_real_questions:
             continue
         changes = config.spec_changes()
         if config.use_dataset_instruction:

@@ -138,18 +138,16 @@ def add_negatives(
             mined = [{"id": keys[row], "score": _plain(value)} for row, value in pairs if row >= 0]
             example.negatives += mined
             found, short = found + len(mined), short + (len(mined) < rule.count)
-    if short:
-        message = "%d of %d questions got fewer than %d negatives: the corpus has no more under the margin"
-        log.warning(message, short, len(examples), rule.count)
+    if short and distributed.rank() == 0:
+        cause = "The corpus has no more" if rule.margin is None else "No more pass hard_neg_margin"
+        log.warning(
+            "%d of %d questions got fewer than %d negatives. %s.", short, len(examples), rule.count, cause
+        )
     return {"questions": len(examples), "negatives": found, "questions_short": short}
 
 
 def _plain(score: float) -> float:
     return round(float(score), 8)
-
-
-def needs_mining(dataset: Dataset, rule: Rule) -> bool:
-    return rule.count > 0 and any(example.origin != "cutout" for example in dataset.examples)
 
 
 def with_mining_record(dataset: Dataset, settings: Summary, embedder: "Embedder") -> Dataset:

@@ -14,6 +14,7 @@ from embedsmith.artifacts import Output, Summary, digest
 from embedsmith.errors import UserError
 from embedsmith.formats import beir
 from embedsmith.formats.corpora import Corpus
+from embedsmith.formats.examples import Dataset
 from embedsmith.formats.hub import local_path
 from embedsmith.formats.sources import locate
 from embedsmith.formats.training import question_key, read_training_set, source_digest
@@ -115,6 +116,10 @@ class PrepConfig(StageSettings, LoadSettings, SpecSettings):
         return self.output_dir or self.layout.prep
 
     @property
+    def output(self) -> Output:
+        return Output(self.folder, "prep", assemble.NAMES, self.overwrite)
+
+    @property
     def labelled(self) -> list[str]:
         sources = self.train_input_file or self.train_data_path or []
         return sources if isinstance(sources, list) else [sources]
@@ -125,8 +130,8 @@ class PrepConfig(StageSettings, LoadSettings, SpecSettings):
 
 
 def prep(config: PrepConfig) -> Summary:
-    """Write the corpus, the training and dev questions, and a BEIR test set. Every rank may call it."""
-    output = Output(config.folder, "prep", assemble.NAMES, config.overwrite)
+    """Write the corpus, the training and dev questions, and a BEIR test set. Every rank makes this call."""
+    output = config.output
 
     def look() -> tuple[object, Summary | None]:
         inputs = _inputs(config)
@@ -140,33 +145,37 @@ def prep(config: PrepConfig) -> Summary:
     if summary is not None:
         log.info("prep: up to date")
         return summary
-    from embedsmith.prepare.negatives import Rule, add_negatives, needs_mining, with_mining_record
-
     data = _prepared(config)
-    mined = replace(data.train, examples=[replace(example) for example in data.train.examples])
-    rule, model, counts = Rule(config.hard_negatives_to_mine, config.hard_neg_margin), None, None
-    if needs_mining(mined, rule):
-        model = distributed.on_first_rank(lambda: _model(config))
-        from embedsmith.models.embedder import Embedder
-
-        embedder = Embedder.load(
-            config.base_model, config.device, config.trust_remote_code, **config.spec_changes()
-        )
-        counts = add_negatives(mined, embedder, config.layout.vectors, rule, True, data.held_out)
-        settings = config.model_dump(include=_MINING_SETTINGS) | {"hard_neg_margin_type": rule.margin_type}
-        settings["model_name_or_path"] = settings.pop("base_model")
-        mined = with_mining_record(mined, settings, embedder)
+    mining = config.hard_negatives_to_mine > 0 and data.train.has_real_questions
+    model = distributed.on_first_rank(lambda: _model(config)) if mining else None
 
     def build(folder: Path) -> Summary:
-        assemble.write_prepared(data, mined, folder, config.use_group_id_in_eval)
-        return _report(data) | {"mining": counts}
+        mined, counts = _mined(config, data) if mining else (data.train, None)
 
-    def write() -> Summary:
-        written = output.produce([inputs, model], build)
-        assemble.remove_empty_test_folder(config.folder)
-        return written
+        def write() -> Summary:
+            assemble.write_prepared(data, mined, folder, config.use_group_id_in_eval)
+            return _report(data) | {"mining": counts}
 
-    return distributed.on_first_rank(write)
+        return distributed.on_first_rank(write)
+
+    summary = output.produce([inputs, model], build, together=True)
+    distributed.on_first_rank(lambda: assemble.remove_empty_test_folder(config.folder))
+    return summary
+
+
+def _mined(config: PrepConfig, data: assemble.Prepared) -> tuple[Dataset, Summary]:
+    from embedsmith.models.embedder import Embedder
+    from embedsmith.prepare.negatives import Rule, add_negatives, with_mining_record
+
+    name, rule = config.base_model, Rule(config.hard_negatives_to_mine, config.hard_neg_margin)
+    embedder = Embedder.load(name, config.device, config.trust_remote_code, **config.spec_changes())
+    mined = replace(data.train, examples=[replace(example) for example in data.train.examples])
+    counts = add_negatives(
+        mined, embedder, config.layout.vectors, rule, keep_listed=True, held_out=data.held_out
+    )
+    settings = config.model_dump(include=_MINING_SETTINGS - {"base_model"})
+    settings |= {"model_name_or_path": name, "hard_neg_margin_type": rule.margin_type}
+    return with_mining_record(mined, settings, embedder), counts
 
 
 def _generated_files(config: PrepConfig) -> list[Path]:
@@ -206,6 +215,7 @@ def _prepared(config: PrepConfig) -> assemble.Prepared:
 
     dropped: Counter[str] = Counter()
     files = _generated_files(config)
+    log.info("prep: reading %s", ", ".join(map(str, [*files[:1], *config.labelled])))
     passages, documents = read_documents(files, config.quality_threshold, config.max_pos_docs, dropped)
     corpus, labelled = Corpus(config.corpus_id, passages), []
     if config.labelled:

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+from embedsmith.prepare.negatives import Rule, nearest_allowed
+
+
+@pytest.mark.parametrize(
+    ("rule", "ceilings"),
+    [(Rule(1), [0.76, -0.525]), (Rule(1, 0.1, "abs"), [0.7, -0.6]), (Rule(1, 1), [0.8, -0.5])],
+)
+def test_the_margin_lies_below_negative_scores_too(rule, ceilings):
+    assert rule.ceilings(np.array([0.8, -0.5])) == pytest.approx(ceilings)
+
+
+@pytest.mark.parametrize("scale", [1, 20], ids=["cosines", "logits"])
+def test_a_candidate_just_above_a_negative_positive_is_excluded(scale):
+    passages = np.array([[-0.50], [-0.49], [-0.51], [-0.60]], "f") * scale
+    _, rows = nearest_allowed(np.ones((1, 1), "f"), passages, 3, [{0}], Rule(3).ceilings(passages[0]))
+    assert rows.tolist() == [[3, -1, -1]]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_search_widens_until_quota_or_exhaustion(seed):
+    rng = np.random.default_rng(seed)
+    queries, passages = rng.standard_normal((20, 5), "f"), rng.standard_normal((400, 5), "f")
+    exact = queries @ passages.T
+    banned = [set(np.argsort(-scores)[: rng.choice([1, 30, 200, 397])].tolist()) for scores in exact]
+    ceilings = rng.normal(0, 4, 20).astype("f") if seed % 2 else None
+
+    _, rows = nearest_allowed(queries, passages, 6, banned, ceilings)
+
+    for query, scores in enumerate(exact):
+        ceiling = np.inf if ceilings is None else ceilings[query]
+        allowed = [row for row in np.argsort(-scores) if row not in banned[query] and scores[row] <= ceiling]
+        assert rows[query].tolist() == (allowed + [-1] * 6)[:6]
