@@ -1,7 +1,6 @@
 import os
 
 import pytest
-
 import tiny
 
 os.environ.setdefault(

@@ -1,5 +1,6 @@
 """Tiny real models with random weights, and a small corpus with a vocabulary of its own."""
 
+import json
 import random
 
 TOPICS = {
@@ -94,4 +95,48 @@ def make_model(folder, family="bert", classifier=False, **changes):
     auto = AutoModelForSequenceClassification if classifier else AutoModel
     auto.from_config(AutoConfig.for_model(family, **settings | changes)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def labelled_rows(count=24, seed=0, negatives=3):
+    """Inline training rows: each query takes words from its own passage."""
+    rng = random.Random(seed)
+    passages = [sentence(rng, rng.choice(list(TOPICS)), rng.randint(8, 30)) for _ in range(count)]
+    return [
+        {
+            "query": " ".join(rng.sample(passage.lower().split(), 5)),
+            "pos_doc": [passage],
+            "neg_doc": rng.sample([other for other in passages if other != passage], negatives),
+        }
+        for passage in passages
+    ]
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def write_beir(folder, rows, split="test"):
+    """A BEIR folder from inline rows. Query n is answered by passage n."""
+    write_jsonl(
+        folder / "corpus.jsonl", [{"_id": str(n), "text": row["pos_doc"][0]} for n, row in enumerate(rows)]
+    )
+    write_jsonl(
+        folder / "queries.jsonl", [{"_id": str(n), "text": row["query"]} for n, row in enumerate(rows)]
+    )
+    (folder / "qrels").mkdir(exist_ok=True)
+    lines = "".join(f"{n}\t{n}\t1\n" for n in range(len(rows)))
+    (folder / "qrels" / f"{split}.tsv").write_text(f"query-id\tcorpus-id\tscore\n{lines}")
+    return folder
+
+
+def write_documents(folder, count=30, seed=0):
+    rng = random.Random(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        topic = rng.choice(list(TOPICS))
+        body = " ".join(sentence(rng, topic, rng.randint(8, 14)) for _ in range(4))
+        (folder / f"{number}.md").write_text(f"# {sentence(rng, topic, 3)}\n\n{body}\n")
     return folder

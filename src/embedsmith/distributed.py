@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -9,13 +10,15 @@ from embedsmith.errors import UserError
 
 T = TypeVar("T")
 
+_alone = ContextVar("alone", default=False)
+
 
 def rank() -> int:
     return int(os.environ.get("RANK", 0)) if size() > 1 else 0
 
 
 def size() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
+    return 1 if _alone.get() else int(os.environ.get("WORLD_SIZE", 1))
 
 
 def local_rank() -> int:
@@ -56,13 +59,16 @@ def barrier() -> None:
 
 
 def on_first_rank(work: Callable[[], T]) -> T:
-    """Run `work` on rank 0 alone. Every rank gets its result, or raises its `UserError`."""
+    """Run `work` on rank 0, as if it were the only one. Every rank gets its result or its `UserError`."""
     result: Any = None
     if rank() == 0:
+        token = _alone.set(True)
         try:
             result = work()
         except UserError as error:
             result = error
+        finally:
+            _alone.reset(token)
     result = gather(result)[0]
     if isinstance(result, UserError):
         raise result

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import uuid
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -10,10 +12,11 @@ from pydantic import Field, PositiveInt, model_validator
 from embedsmith import distributed
 from embedsmith.artifacts import Output, Summary, digest, write_json
 from embedsmith.errors import UserError
+from embedsmith.evaluate.endpoint import Endpoint, EndpointSettings, drift_verdict, fail_on_drift
 from embedsmith.formats.beir import collection_files, read_collection
 from embedsmith.formats.hub import local_path
-from embedsmith.models.source import model_digest
-from embedsmith.records import Collection
+from embedsmith.models.source import model_digest, resolve_model
+from embedsmith.records import Collection, Role
 from embedsmith.settings import (
     DEFAULT_MODELS,
     LoadSettings,
@@ -34,7 +37,7 @@ REPORT = "report.html"
 _Systems = dict[str, tuple[str, dict[str, Any]]]  # a section's name, its model, and how that is loaded
 
 
-class EvalConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
+class EvalConfig(StageSettings, LoadSettings, SpecSettings, PairSettings, EndpointSettings):
     kind: Literal["embedder", "reranker"] = "embedder"
     """What is evaluated. The embed and rerank commands set it."""
     eval_data_path: str | None = None
@@ -91,12 +94,15 @@ def evaluate(config: EvalConfig) -> Summary:
         {name: (model_digest(model), changes) for name, (model, changes) in systems.items()},
         model_digest(config.retrieval_model) if config.kind == "reranker" else None,
         selection,
+        uuid.uuid4() if config.eval_nim else None,  # what a server runs can change at any time
     ]
 
     def build(scratch: Path) -> Summary:
         from embedsmith.evaluate.report import render
 
-        results = _measure(config, systems, read_collection(data, config.eval_split))
+        collection = read_collection(data, config.eval_split)
+        with _endpoint(config, systems) as endpoint:
+            results = _measure(config, systems, collection, endpoint)
         models = {name: model for name, (model, _) in systems.items()}
         results["_metadata"]["verdict"][:0] = [selection] if selection else []
         results["_metadata"] |= {
@@ -112,7 +118,21 @@ def evaluate(config: EvalConfig) -> Summary:
         return {}
 
     config.output.produce(inputs, build, together=True)
-    return json.loads((config.output.folder / RESULTS).read_bytes())
+    results = json.loads((config.output.folder / RESULTS).read_bytes())
+    fail_on_drift(results["_metadata"], config.output.folder / RESULTS)
+    return results
+
+
+def _endpoint(config: EvalConfig, systems: _Systems) -> AbstractContextManager[Endpoint | None]:
+    from embedsmith.models.folder import read_spec
+
+    if not config.eval_nim:
+        return nullcontext()
+    prefixes: dict[Role, str] = {"query": config.query_prefix or "", "passage": config.passage_prefix or ""}
+    for model, changes in systems.values():
+        spec = read_spec(resolve_model(model))
+        prefixes = {role: changes.get(f"{role}_prefix", spec.prefix(role)) for role in prefixes}
+    return closing(Endpoint(config, config.kind, prefixes))
 
 
 def _systems(config: EvalConfig, trained: Summary) -> _Systems:
@@ -135,7 +155,9 @@ def _systems(config: EvalConfig, trained: Summary) -> _Systems:
     return systems
 
 
-def _measure(config: EvalConfig, systems: _Systems, collection: Collection) -> dict[str, Any]:
+def _measure(
+    config: EvalConfig, systems: _Systems, collection: Collection, endpoint: Endpoint | None
+) -> dict[str, Any]:
     from embedsmith.evaluate import results as scoring
     from embedsmith.evaluate.runs import Searcher, bm25_run
 
@@ -155,6 +177,13 @@ def _measure(config: EvalConfig, systems: _Systems, collection: Collection) -> d
             "candidate_recall": recall,
         }
     runs |= {name: searcher.run(model, changes) for name, (model, changes) in systems.items()}
+    if endpoint and config.kind == "reranker":
+        runs[endpoint.name] = distributed.on_first_rank(
+            lambda: endpoint.rerank(collection, runs["retriever"])
+        )
+    elif endpoint:
+        hits = distributed.on_first_rank(lambda: endpoint.search(collection, searcher.depth + 1))
+        runs[endpoint.name] = searcher.trimmed(hits)
     runs["bm25"] = searcher.trimmed(bm25_run(collection, searcher.depth + 1))
 
     best = "finetuned" if "finetuned" in runs else "base"
@@ -169,5 +198,8 @@ def _measure(config: EvalConfig, systems: _Systems, collection: Collection) -> d
     verdict = [scoring.verdict(results, *pair) for pair in pairs[:2] if set(pair) <= runs.keys()]
     if details:
         verdict.append(f"The retriever's top {searcher.depth} hold {recall:.1%} of the relevant passages.")
+    if endpoint:
+        details |= endpoint.metadata(results, config.kind)
+        verdict.append(drift_verdict(details))
     results["_metadata"] |= {**details, "verdict": [*verdict, scoring.evidence(results)]}
     return results

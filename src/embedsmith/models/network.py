@@ -60,6 +60,13 @@ class Network(nn.Module):
     def width(self) -> int:
         return self.model.config.get_text_config().hidden_size
 
+    def blocks(self) -> list[nn.Module]:
+        """The backbone's repeated layers: its largest list of modules."""
+        stacks = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
+        return list(
+            max(stacks, key=lambda stack: sum(each.numel() for each in stack.parameters()), default=[])
+        )
+
     def pack(self, texts: Sequence[Encoded]) -> Pack:
         start = self._first_position if self.packed else None
         return make_pack(texts, self.device, pad_id=self.pad_id, first_position=start)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers.modeling_layers import GradientCheckpointingLayer
+from torch.utils.checkpoint import checkpoint
 
 from embedsmith import distributed
 from embedsmith.artifacts import STATE_DIR, Summary, exclusive
@@ -74,8 +74,8 @@ def run_training(
             twin = load_model(config, device="cpu")
             snapshot = Snapshot(twin, _add_adapter(config, twin))
         network = model.network
-        if config.activation_checkpointing:
-            _checkpoint_activations(network)
+        for block in network.blocks() if config.activation_checkpointing else ():
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if sharded:
             shard(network)
         optimizer = Optimizer(
@@ -128,35 +128,28 @@ def _add_adapter(config: TrainConfig, model: TextModel) -> Any:
         targets=config.lora_target_modules,
         excluded=config.lora_exclude_modules,
         dora=config.use_dora,
+        dropout_after=config.lora_dropout_position == "post",
+        xavier=config.lora_init == "xavier",
     )
 
 
-def _checkpoint_activations(network: Network) -> None:
-    if not network.model.supports_gradient_checkpointing:
-        kind = network.model.config.model_type
-        raise UserError(f"{kind} models cannot checkpoint activations. Lower max_tokens_in_memory instead.")
-    network.model.gradient_checkpointing_enable({"use_reentrant": False})
-
-
 def _training_mode(network: Network, config: TrainConfig) -> None:
-    """Training mode is what turns dropout on, but blocks also need it to checkpoint their activations."""
+    """Training mode does nothing here but turn dropout on."""
     network.train(config.dropout)
     for name, module in network.named_modules():
-        if "lora_dropout" in name or (
-            config.activation_checkpointing and isinstance(module, GradientCheckpointingLayer)
-        ):
-            module.training = True
+        if "lora_dropout" in name:
+            module.train()
 
 
-def _restore(optimizer: Optimizer, checkpoint: Path) -> int:
+def _restore(optimizer: Optimizer, folder: Path) -> int:
     try:
-        with safe_open(checkpoint / STATE_FILE, "pt") as stored:
+        with safe_open(folder / STATE_FILE, "pt") as stored:
             optimizer.restore(stored)
     except (SafetensorError, RuntimeError, OSError) as error:
         raise UserError(
-            f"Cannot resume from {checkpoint}: it is damaged or holds another model ({error}). Delete or move it."
+            f"Cannot resume from {folder}: it is damaged or holds another model ({error}). Delete or move it."
         ) from None
-    return progress_of(checkpoint)["step"] + 1
+    return progress_of(folder)["step"] + 1
 
 
 def _announce(phases: Sequence[Phase], steps: range, start: Path | None) -> None:

@@ -45,10 +45,7 @@ def shard(network: Network) -> None:
 
     mesh = init_device_mesh(network.device.type, (distributed.size(),))
     policy = MixedPrecisionPolicy(compute_dtype(network.device), torch.float32, cast_forward_inputs=False)
-    stacks = [module for module in network.model.modules() if isinstance(module, nn.ModuleList)]
-    for block in max(
-        stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=[]
-    ):
+    for block in network.blocks():
         fully_shard(block, mesh=mesh, mp_policy=policy)
     fully_shard(network, mesh=mesh, reshard_after_forward=True)
 

@@ -16,7 +16,8 @@ def select(config: "FinetuneConfig", tuned: Path, dev: Collection) -> Summary:
     """Which of the two is handed back, with the scores and the reason."""
     searcher = Searcher(dev, config, 10)
     if config.kind == "reranker":
-        searcher.freeze_candidates(config.retrieval_model, config.top_k, {})
+        prefixes = config.model_dump(include={"query_prefix", "passage_prefix"})
+        searcher.freeze_candidates(config.retrieval_model, config.top_k, prefixes)
     runs = searcher.run(config.model, {**config.model_changes(), "new_head": True}), searcher.run(tuned, {})
     before, after = (per_query(run, dev.qrels, [10])["NDCG@10"] for run in runs)
     change = compare(before, after)

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import Field, PositiveInt
@@ -50,7 +51,7 @@ def train(config: TrainConfig) -> Summary:
     return run_training(config, data, held_out, checkpoints, replace=config.overwrite)
 
 
-def finetune(config: FinetuneConfig) -> Summary:
+def finetune(config: FinetuneConfig, before_training: Callable[[], None] = lambda: None) -> Summary:
     """Train, then write the better of the tuned and the base model to `model/` under `artifact_root`."""
     layout = config.layout
     sources = config.train_data_path or str(layout.train_data)
@@ -80,6 +81,7 @@ def finetune(config: FinetuneConfig) -> Summary:
         dev = read_training_set(plain(dev_sources), config.data_seed) if dev_sources else None
         if config.keep_best and not (dev and dev.questions):
             data, dev = hold_out(data, config.data_seed)
+        before_training()
 
         from embedsmith.search.vectors import VectorCache
         from embedsmith.train.job import load_model, run_training

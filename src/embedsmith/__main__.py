@@ -1,0 +1,5 @@
+import sys
+
+from embedsmith.cli.main import main
+
+sys.exit(main())

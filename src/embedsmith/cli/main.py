@@ -1,0 +1,76 @@
+"""The entry point: picks the command, sets up logging, and turns user errors into messages."""
+
+import logging
+import os
+import sys
+from importlib import import_module
+
+from embedsmith import distributed
+from embedsmith.errors import UserError, did_you_mean
+from embedsmith.progress import console
+from embedsmith.version import __version__
+
+USAGE = """\
+embedsmith turns a folder of documents into an embedding model and a reranker that search them better.
+
+  embedsmith run DOCS -o OUT [key=value ...]       documents in; tuned model, report and ONNX export out
+  embedsmith embed  STAGE [-c FILE] [key=value ...]   one stage for an embedding model
+  embedsmith rerank STAGE [-c FILE] [key=value ...]   one stage for a reranker
+      STAGE is one of: sdg prep finetune eval export deploy run info
+  embedsmith train CONFIG.yaml [--section.key value ...]   train from a NeMo AutoModel config
+  embedsmith mine [--config FILE] [--mining.key value ...]   mine hard negatives
+  embedsmith data check|audit|convert|unroll ...   check, repair and convert training data
+
+Add --help to a command for its settings. --version prints the version."""
+
+_COMMANDS = {
+    "run": "stages",
+    "embed": "stages",
+    "rerank": "stages",
+    "train": "train",
+    "mine": "mine",
+    "data": "data",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    if not words or words[0] in ("-h", "--help", "--version"):
+        print(__version__ if words == ["--version"] else USAGE)
+        return 0
+    _start_logging()
+    try:
+        if words[0] not in _COMMANDS:
+            raise UserError(
+                f"There is no command '{words[0]}'.{did_you_mean(words[0], _COMMANDS)} See --help."
+            )
+        module = import_module(f"embedsmith.cli.{_COMMANDS[words[0]]}")
+        return module.main(words if _COMMANDS[words[0]] == "stages" else words[1:])
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted. Finished work is kept: run the same command to go on.", file=sys.stderr)
+        return 130
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        line = ("warning: " if record.levelno >= logging.WARNING else "") + self.format(record)
+        if sys.stderr.isatty():
+            console().print(line, soft_wrap=True)  # above any progress bar
+        else:
+            print(line, file=sys.stderr, flush=True)
+
+
+def _start_logging() -> None:
+    logger = logging.getLogger("embedsmith")
+    logger.setLevel(logging.INFO if distributed.rank() == 0 else logging.ERROR)
+    if not any(isinstance(handler, _Handler) for handler in logger.handlers):
+        logger.addHandler(_Handler())
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
