@@ -58,6 +58,8 @@ def test_corpus_key_after_the_data_and_a_jsonl_corpus(tmp_path):
             "a.json",
             '{"data": [{"question": "q", "pos_doc": [{"title": "p", "text": "x"}], "neg": ["n", "m"]}]}',
         ),
+        ("a.jsonl", '{"Query": "q", "Positive": "p x", "Hard-Negatives": ["n", "m"]}'),
+        ("a.csv", 'Query, Pos Doc, Neg Doc 1, Neg Doc 2\nq, "p x", n, m\n'),
         ("a.csv", "Query;Positive;Negative 1;Negative 2;negative 3\nq;p x;n;m;\n"),
         ("a.csv", ",query,pos_doc,neg_doc\n0,q,['p x'],\"['n', 'm']\"\n"),
         ("a.tsv", "question\tanswer\tcontext\tlabel\nq\t-\tn\t0\nq\t-\tp x\t1\nq\t-\tm\tFALSE\n"),

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections import defaultdict
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ _POSITIVE = (
     *("pos_doc", "positive", "positives", "pos", "positive_passages"),
     *("passage", "document", "context", "answer"),
 )
-_NEGATIVE = re.compile(r"(neg_doc|negatives?|neg|negative_passages|hard[_ ]negatives?)([_ ]?\d+)?")
+_NEGATIVE = re.compile(r"(neg_doc|negatives?|neg|negative_passages|hard_negatives?)(_?\d+)?")
 _LABEL = ("label", "relevance", "relevant", "score")
 _QUESTION_ID = ("question_id", "id", "query_id")
 _WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
@@ -33,7 +34,8 @@ def read_inline(path: Path) -> Dataset:
     dataset = Dataset({}, [])
     irrelevant: dict[tuple[str, str], list[Reference]] = defaultdict(list)
     cells = path.suffix.lower() in (".csv", ".tsv")
-    for index, row in enumerate(read_rows(path, _QUERY)):
+    for index, (place, values) in enumerate(read_rows(path, _QUERY)):
+        row = Row(place, {_standard(name): value for name, value in values.items()})
         question, corpus_id = row.required(*_QUERY), row.text("corpus_id") or INLINE
         if corpus_id not in dataset.corpora:
             dataset.corpora[corpus_id] = Corpus(corpus_id, {})
@@ -61,6 +63,14 @@ def read_inline(path: Path) -> Dataset:
     for example in dataset.examples:
         example.negatives += irrelevant.get((example.corpus_id, example.question), [])
     return dataset
+
+
+@lru_cache(256)
+def _standard(name: str) -> str:
+    """A field that we read, however it is spelled ("Neg Doc 1"); any other keeps its name."""
+    plain = re.sub(r"[\s-]+", "_", name.strip().lower())
+    known = plain in (*_QUERY, *_POSITIVE, *_LABEL, *_QUESTION_ID) or _NEGATIVE.fullmatch(plain)
+    return plain if known else name
 
 
 def _labelled_irrelevant(row: Row) -> bool:

@@ -177,7 +177,8 @@ def _separated(path: Path, columns: Collection[str], headerless: Sequence[str]) 
 
         def reader(quoting: Any) -> Any:
             file.seek(0)
-            return csv.reader(islice(file, skipped, None), delimiter=separator, quoting=quoting, strict=True)
+            lines = islice(file, skipped, None)
+            return csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
 
         # Spreadsheets quote the cells of a TSV; most scripts write quotation marks as plain text.
         plain = separator == "\t" and not _quoted_evenly(reader(csv.QUOTE_MINIMAL), len(names))
@@ -217,7 +218,7 @@ def _header(
         _SEPARATORS, key=lambda mark: mark != ("\t" if path.suffix.lower() == ".tsv" else ",")
     )
     candidates = [
-        (number, mark, _names(next(csv.reader([line], delimiter=mark), [])))
+        (number, mark, _names(next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])))
         for number, line in enumerate(top, 1)
         for mark in separators
         if not line.lower().startswith("sep=")
