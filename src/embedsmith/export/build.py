@@ -1,7 +1,6 @@
 """Making and checking the files of an export."""
 
 import logging
-import os
 import tempfile
 from collections.abc import Callable
 from functools import cached_property
@@ -16,7 +15,8 @@ from embedsmith.artifacts import Summary, digest
 from embedsmith.errors import UserError
 from embedsmith.export import graphs, precision
 from embedsmith.export.check import TOLERANCES, Check
-from embedsmith.export.manifest import Manifest, Variant, errors, probe_texts
+from embedsmith.export.engine import EngineRunner, Profile, build_engine, cuda_device
+from embedsmith.export.manifest import ENGINE_FILE, Manifest, Variant, errors, probe_texts
 from embedsmith.export.runtime import OnnxRunner
 from embedsmith.export.sample import draw_sample
 from embedsmith.export.tracing import trace
@@ -39,8 +39,10 @@ _FIRST_OPSET_WITH_FP8 = 19
 
 
 def build_export(
-    config: "ExportConfig", name: str, source: Path, kind: Kind, data: Path | None, folder: Path
+    config: "ExportConfig", origin: str, source: Path, kind: Kind, data: Path | None, folder: Path
 ) -> Summary:
+    if config.export_to_trt:
+        cuda_device(config.device)
     changes = _changes(config, source, kind)
     model = _MODELS[kind].load(source, "cpu", config.trust_remote_code, **changes)
     model.tokenizer.save(folder / "tokenizer")
@@ -51,7 +53,7 @@ def build_export(
         check = Check(model, sample, config.ndcg_tolerance)
         if not check.same_tokens(TextTokenizer.restore(folder / "tokenizer", model.tokenizer.describe())):
             raise UserError(
-                f"The tokenizer of {name} gives other tokens once saved, so it cannot be exported."
+                f"The tokenizer in {source} gives other tokens once saved, so it cannot be exported."
             )
         files, variants = _Files(config, model, check, folder), {}
         speeds = {"cpu": check.tokens_per_second}
@@ -60,8 +62,8 @@ def build_export(
             variants[variant] = files.onnx(variant)
             if problems := variants["fp32"].problems:
                 raise UserError(
-                    f"The ONNX export of {name} failed its check: {'; '.join(problems)}. Nothing was written. "
-                    "Serve the model with backend=torch."
+                    f"The ONNX export of {source} failed its check: {'; '.join(problems)}. "
+                    "Nothing was written. Serve the model with backend=torch."
                 )
             advance(1)
         if config.export_to_trt:
@@ -69,9 +71,8 @@ def build_export(
             on_gpu = _MODELS[kind].load(source, config.device, config.trust_remote_code, **changes)
             speeds["cuda"] = check.timed(lambda texts: on_gpu.run(texts).cpu().numpy(), on_gpu=True)[1]
             advance(1)
-    local = Path(name).expanduser().exists()
     Manifest(
-        source=os.path.relpath(source.resolve(), config.folder.resolve()) if local else name,
+        source=origin,
         source_digest=model_digest(source),
         changes=changes,
         tokenizer=model.tokenizer.describe(),
@@ -119,7 +120,7 @@ class _Files:
         self.traced = trace(model, config.opset)
 
     @cached_property
-    def statistics(self) -> precision.Statistics:
+    def peaks(self) -> precision.Peaks:
         config = self.config
         texts = self.check.sample.calibration(
             self.model.tokenizer,
@@ -134,15 +135,15 @@ class _Files:
         config, model = self.config, self.traced.clone()
         kept, opset = config.override_layers_to_fp32, config.opset
         if variant == "int8":
-            precision.to_cpu_int8(model, self.statistics, kept)
+            if (position := _pooled_token(self.model)) is not None:
+                graphs.finish_one_token(model, position)
+            precision.to_cpu_int8(model, self.peaks, kept)
             graphs.fuse_for_cpu(model)
-            opset = model.opset_imports[""]
         elif variant == "fp16":
             precision.to_fp16(model, kept)
         elif variant != "fp32":
             opset = max(opset, _FIRST_OPSET_WITH_FP8) if variant == "fp8" else opset
-            graphs.set_opset(model, max(opset, model.opset_imports[""]))
-            precision.to_calibrated(model, self.statistics, variant == "fp8", kept)
+            precision.to_calibrated(model, self.peaks, variant == "fp8", kept)
         graphs.lower_attention(model, half=variant != "fp32")
         if config.use_dimension_arg and self.model.kind == "embedder":
             graphs.add_dimensions(model, self.model.dimension, self.model.spec.l2_normalize, for_engine)
@@ -162,9 +163,6 @@ class _Files:
         return self._kept_if_right(file, variant, measure)
 
     def engine(self) -> Variant:
-        from embedsmith.export.engine import EngineRunner, Profile, build_engine
-        from embedsmith.export.stage import ENGINE_FILE
-
         config, variant, path = self.config, self.config.quant_cfg or "fp16", self.folder / ENGINE_FILE
 
         def measure() -> Variant:
@@ -192,6 +190,14 @@ class _Files:
             elif (self.folder / name).exists():
                 result.digests[name] = digest(self.folder / name)
         return result
+
+
+def _pooled_token(model: TextModel) -> int | None:
+    """The position of the only token that the result is read from, if there is one."""
+    inner, pooling = model.network.model, model.spec.pooling
+    if model.network.classifier and not hasattr(inner, "score"):
+        pooling = getattr(inner.config, "classifier_pooling", "cls")
+    return {"cls": 0, "lasttoken": -1}.get(pooling) if model.spec.include_prompt else None
 
 
 def try_export(name: str | Path, trust_remote_code: bool, kind: Kind, changes: dict[str, Any]) -> None:

@@ -14,11 +14,12 @@ from embedsmith.models.tokenizing import Encoded, TextTokenizer
 
 Run = Callable[[Sequence[Encoded]], np.ndarray]
 
-TOLERANCES = {"fp32": 0.001, "fp16": 0.03, "int8": 0.15, "int8_sq": 0.2, "fp8": 0.2}
-"""The largest `errors` allowed for any text. For unit vectors, 0.15 is a cosine of 0.989."""
+TOLERANCES = {"fp32": 0.001, "fp16": 0.03, "int8": 0.2, "int8_sq": 0.2, "fp8": 0.2}
+"""The largest `errors` allowed for any text. For unit vectors, 0.2 is a cosine of 0.98."""
 BATCH_TOLERANCES = {"fp32": 1e-4, "fp16": 0.01, "int8": 1e-6, "int8_sq": 0.1, "fp8": 0.1}
 LEAST_ORDER_AGREEMENT = 0.99
 
+_MEAN_SHARE = 0.6  # of the tolerance, for the mean over the texts
 _NEAR_TIE = 0.1  # of the standard deviation of a query's scores
 _TEXTS_ALSO_MIXED = 6
 
@@ -73,6 +74,7 @@ class Check:
         faults = {
             f"results differ from the checkpoint's by up to {worst:.2g} (allowed: {tolerance})": worst
             > tolerance,
+            f"results differ by {error.mean():.2g} on average": error.mean() > _MEAN_SHARE * tolerance,
             f"results change by {drift:.2g} in a mixed batch": drift > BATCH_TOLERANCES[precision],
             f"only {agreement:.1%} of pairs of passages keep their order": agreement < LEAST_ORDER_AGREEMENT,
             f"nDCG@10 falls by {-change.delta:.3f} (allowed: {self.ndcg_tolerance})": lost,

@@ -85,7 +85,7 @@ def profiled_inputs(
 ) -> dict[str, np.ndarray]:
     """One batch, filled up to the engine's smallest shape."""
     batch, length = profile.least
-    return padded_inputs([*texts, *texts[:1] * (batch - len(texts))], names, pad_id, length)
+    return padded_inputs([*texts, *[texts[0]] * (batch - len(texts))], names, pad_id, length)
 
 
 class EngineRunner:

@@ -39,7 +39,7 @@ class Writer:
         array = np.asarray(data, np.float32 if isinstance(data, float) else None)
         number = self.graph.meta["constants"] = self.graph.meta.get("constants", 0) + 1
         tensor = ir.tensor(array, name=f"constant_{number}")
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, array.shape, const_value=tensor)
         self.graph.register_initializer(value)
         return value
 
@@ -61,23 +61,56 @@ def source(value: ir.Value | None, *kinds: str) -> ir.Node | None:
     return node if node is not None and node.op_type in kinds else None
 
 
-def drop_head_reshapes(model: ir.Model) -> None:
-    """Tracing splits the heads before each attention node and joins them again at once, and likewise after."""
+def tidy(model: ir.Model) -> None:
+    """Undo two habits of tracing that cost time in every run."""
     for node in model.graph:
+        # The heads are split before each attention node and joined again at once, and likewise after it.
         if node.op_type == "Reshape" and (first := source(node.inputs[0], "Reshape")):
             before, after = first.inputs[0], node.outputs[0]
             if before is not None and before.shape is not None and before.shape == after.shape:
                 after.replace_all_uses_with(before)
+        # GELU comes as x * (0.5 * y), and ONNX Runtime fuses only (x * y) * 0.5.
+        elif node.op_type == "Mul" and (halved := source(node.inputs[1], "Mul")):
+            half, shifted = halved.inputs
+            if (addition := source(shifted, "Add")) and source(addition.inputs[0], "Erf"):
+                op = Writer(model.graph, node)
+                replace(node.outputs[0], op.Mul(op.Mul(node.inputs[0], shifted), half))
     passes.RemoveUnusedNodesPass()(model)
 
 
+def finish_one_token(model: ir.Model, position: int) -> None:
+    """When pooling reads one token (0 or -1) of unpadded text, the last layer computes only that one.
+
+    Pooling needs no change: its weights sum to 1, and the single state is broadcast over them.
+    """
+    for last in attention_nodes(model)[-1:]:
+
+        def narrow(node: ir.Node, index: int, axis: int) -> None:
+            ends = [position], [position + 1 or 2**31], [axis]
+            node.replace_input_with(index, Writer(model.graph, node).Slice(node.inputs[index], *ends))
+
+        narrow(last, 0, axis=1)
+        narrow(last, 3, axis=2)
+        later = set(last.outputs)
+        for node in list(model.graph):
+            if not later.isdisjoint(node.inputs):
+                for index, value in enumerate(node.inputs):  # the residual connection
+                    if node.op_type == "Add" and value and value not in later and len(value.shape or ()) == 3:
+                        narrow(node, index, axis=1)
+                later.update(node.outputs)
+        for value in later:
+            if value.shape is not None and len(value.shape) == 3:
+                value.shape = ir.Shape([value.shape[0], None, value.shape[2]])
+
+
 def lower_attention(model: ir.Model, half: bool = False) -> None:
-    """Attention in standard operators, in the pattern that TensorRT fuses."""
+    """Attention in standard operators."""
     for node in attention_nodes(model):
         op, (*states, mask) = Writer(model.graph, node), node.inputs
         scale = np.array(node.attributes.get_float("scale"), np.float16 if half else np.float32)
         if half:  # the mask's lowest fp32 number would become infinite, and a padded row's softmax NaN
-            *states, mask = (op.Cast(each, to=ir.DataType.FLOAT16) for each in (*states, op.Max(mask, -3e4)))
+            mask = op.Cast(op.Max(mask, -3e4), to=ir.DataType.FLOAT16)
+            states = [op.Cast(each, to=ir.DataType.FLOAT16) for each in states]
         query, key, value = (
             op.Transpose(op.Reshape(each, [0, 0, node.attributes.get_int("num_heads"), -1]), perm=order)
             for each, order in zip(states, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
@@ -104,7 +137,7 @@ def fuse_for_cpu(model: ir.Model) -> None:
 
 
 def add_dimensions(model: ir.Model, width: int, normalize: bool, fixed_width: bool = False) -> None:
-    """The input `dimensions`: each vector keeps its first values, is zero after them, and is normalised again.
+    """The input `dimensions`: a vector keeps its first values, is zero after them, and is normalised again.
 
     TensorRT needs a `fixed_width`. Otherwise the output narrows to the widest size asked for, and the input
     may be left out.
@@ -131,8 +164,19 @@ def add_dimensions(model: ir.Model, width: int, normalize: bool, fixed_width: bo
 
 
 def set_opset(model: ir.Model, opset: int) -> None:
-    if model.opset_imports[""] != opset:
-        raise NotImplementedError
+    """From the traced 18 to 19, which only adds to it, or to 17, where two operators take other arguments."""
+    if opset < model.opset_imports[""]:
+        for node in model.graph:
+            if node.op_type == "Split":
+                node.attributes.pop("num_outputs", None)
+            elif node.op_type.startswith("Reduce") and node.op_type != "ReduceSum":
+                node.attributes.pop("noop_with_empty_axes", None)
+                if len(node.inputs) > 1 and node.inputs[1] is not None:
+                    axes = ir.convenience.get_const_tensor(node.inputs[1])
+                    assert axes is not None
+                    node.attributes.add(ir.AttrInt64s("axes", axes.numpy().tolist()))
+                node.resize_inputs(1)
+    model.opset_imports[""] = opset
 
 
 def save(model: ir.Model, path: Path, also: Sequence[ir.Value] = ()) -> None:

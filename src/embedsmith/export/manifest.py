@@ -12,6 +12,7 @@ from embedsmith.models.source import read_json
 from embedsmith.models.tokenizing import Encoded, TextTokenizer
 
 FILE = "export.json"
+ENGINE_FILE = "tensorrt/model.plan"
 VERSION = 1
 
 
@@ -72,7 +73,7 @@ def probe_texts(tokenizer: TextTokenizer, repeats: int = 12) -> list[Encoded]:
 
 
 def errors(found: np.ndarray, expected: np.ndarray, score_spread: float) -> np.ndarray:
-    """For each text, the distance as a share of the vector's length, or of the spread of a reranker's scores."""
+    """Each text's distance, as a share of its vector's length or of the spread of a reranker's scores."""
     distances = np.linalg.norm(found - expected, axis=1)
     scale = score_spread or np.maximum(np.linalg.norm(expected, axis=1), 1e-12)
     return np.nan_to_num(distances / scale, nan=1e9, posinf=1e9)

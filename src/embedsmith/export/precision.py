@@ -13,7 +13,7 @@ from embedsmith.export.graphs import MICROSOFT, Writer, replace
 from embedsmith.export.runtime import OnnxRunner
 from embedsmith.models.tokenizing import Encoded
 
-Statistics = dict[str, np.ndarray]
+Peaks = dict[str, np.ndarray]
 """The largest magnitude seen in each channel of a value, by the value's name."""
 
 _FP16, _FP32 = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -30,7 +30,7 @@ class Linear(NamedTuple):
 
 
 def _linears(model: ir.Model, kept: Sequence[str] = ()) -> dict[ir.Value, list[Linear]]:
-    """The layers applied to every token, by their input. Those whose name holds one of `kept` are left out."""
+    """The layers applied to every token, by their input. Names that hold one of `kept` are left out."""
     found: dict[ir.Value, list[Linear]] = {}
     for node in model.graph:
         if node.op_type != "MatMul" or any(part in (node.name or "") for part in kept):
@@ -48,7 +48,7 @@ def _linears(model: ir.Model, kept: Sequence[str] = ()) -> dict[ir.Value, list[L
     return found
 
 
-def calibrate(traced: ir.Model, texts: Sequence[Encoded], scratch: Path) -> Statistics:
+def calibrate(traced: ir.Model, texts: Sequence[Encoded], scratch: Path) -> Peaks:
     """Run `texts`, and note the range of what each linear layer is given."""
     model = traced.clone()
     op, inputs = Writer(model.graph), list(_linears(model))
@@ -63,15 +63,13 @@ def calibrate(traced: ir.Model, texts: Sequence[Encoded], scratch: Path) -> Stat
     return {name: np.max(each, axis=0) for name, each in zip(names, zip(*seen, strict=True), strict=True)}
 
 
-def _smoothing(peaks: np.ndarray, layers: Sequence[Linear]) -> np.ndarray:
-    """SmoothQuant: what to divide each input channel by, and multiply its weights by.
+def _smoothing(peaks: np.ndarray) -> np.ndarray:
+    """What to divide each input channel by, and multiply its weights by, as in SmoothQuant.
 
-    A few channels are far larger than the rest, and would use up the 8 bits alone.
+    A few channels are far larger than the rest, and would use up the 8 bits alone. Inputs and weights each
+    take half of that excess. Ordinary channels are left alone, which loses less than evening out all.
     """
-    weights = np.max([np.abs(layer.weights).max(axis=1) for layer in layers], axis=0)
-    peaks, weights = (np.maximum(each, max(0.1 * np.median(each), 1e-6)) for each in (peaks, weights))
-    factors = (peaks / weights) ** 0.1
-    return (factors / np.median(factors)).astype(np.float32)
+    return np.sqrt(np.maximum(peaks / max(np.median(peaks), 1e-6), 1)).astype(np.float32)
 
 
 def _rounded(weights: np.ndarray, largest: float, fp8: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -81,10 +79,10 @@ def _rounded(weights: np.ndarray, largest: float, fp8: bool = False) -> tuple[np
     return steps.astype(ml_dtypes.float8_e4m3fn) if fp8 else steps.round().astype(np.int8), scales
 
 
-def to_cpu_int8(model: ir.Model, peaks: Statistics, kept: Sequence[str] = ()) -> None:
+def to_cpu_int8(model: ir.Model, peaks: Peaks, kept: Sequence[str] = ()) -> None:
     """int8 products for ONNX Runtime on a CPU. The inputs' scale is found anew for each text."""
     for states, layers in _linears(model, kept).items():
-        factors = _smoothing(peaks[str(states.name)], layers)
+        factors = _smoothing(peaks[str(states.name)])
         op = Writer(model.graph, layers[0].node)
         steps, scale, zero = op.node("DynamicQuantizeLinear", op.Mul(states, 1 / factors), outputs=3).outputs
         for layer in layers:
@@ -95,12 +93,12 @@ def to_cpu_int8(model: ir.Model, peaks: Statistics, kept: Sequence[str] = ()) ->
             replace(layer.result, product)
 
 
-def to_calibrated(model: ir.Model, peaks: Statistics, fp8: bool, kept: Sequence[str] = ()) -> None:
+def to_calibrated(model: ir.Model, peaks: Peaks, fp8: bool, kept: Sequence[str] = ()) -> None:
     """FP8 or smoothed int8 with fixed scales, as the quantize and dequantize pairs that TensorRT reads."""
     largest, kind = (_LARGEST_FP8, ml_dtypes.float8_e4m3fn) if fp8 else (127, np.int8)
     for states, layers in _linears(model, kept).items():
         seen, op = peaks[str(states.name)], Writer(model.graph, layers[0].node)
-        factors = np.ones_like(seen) if fp8 else _smoothing(seen, layers)
+        factors = np.ones_like(seen) if fp8 else _smoothing(seen)
         scale = op.constant(float(max((seen / factors).max(), 1e-6) / largest))
         zero = op.constant(np.zeros((), kind))
         smooth = states if fp8 else op.Mul(states, 1 / factors)

@@ -1,6 +1,7 @@
 """The export stage: a checkpoint as ONNX files and a TensorRT engine, each checked against it."""
 
 import logging
+import os
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,8 +18,6 @@ from embedsmith.settings import LoadSettings, LocalPath, StageSettings
 
 log = logging.getLogger(__name__)
 
-ENGINE_FILE = "tensorrt/model.plan"
-
 
 class ExportConfig(StageSettings, LoadSettings):
     enabled: bool = True
@@ -26,7 +25,7 @@ class ExportConfig(StageSettings, LoadSettings):
     model_path: str | None = None
     """The model to export: a folder or a Hub name. Default: the run's model."""
     eval_data_path: str | None = None
-    """A BEIR folder, of which a sample checks and calibrates the export. Default: the run's, if it has one."""
+    """A BEIR folder, of which a sample checks and calibrates the export. Default: the run's, if any."""
     output_dir: LocalPath | None = None
     """Write to onnx/ and tensorrt/ in this folder. Default: onnx/ in the run's folder."""
     onnx_export_path: LocalPath | None = None
@@ -87,6 +86,11 @@ class ExportConfig(StageSettings, LoadSettings):
         return self
 
     @property
+    def output(self) -> Output:
+        names = ["model.onnx", "export.json", "tokenizer"] * self.enabled
+        return Output(self.folder, "export", names, self.overwrite)
+
+    @property
     def folder(self) -> Path:
         return self.onnx_export_path or (self.output_dir / "onnx" if self.output_dir else self.layout.onnx)
 
@@ -101,22 +105,28 @@ def export(config: ExportConfig) -> Summary:
 
     if config.export_to_trt and not find_spec("tensorrt"):
         raise UserError("export_to_trt=true needs TensorRT. Install embedsmith with its [tensorrt] extra.")
-    name = config.model_path or str(config.layout.model)
-    source = resolve_model(name if config.model_path else config.layout.model.absolute())
+    name = config.model_path or str(config.layout.model.absolute())
+    source = resolve_model(name)
     if config.folder.resolve() == source.resolve():
         raise UserError(f"{config.folder} holds the model itself. Choose another folder for the export.")
     default_data = config.layout.eval_data if config.layout.eval_data.is_dir() else None
     data = local_path(config.eval_data_path) if config.eval_data_path else default_data
+    local = Path(name).expanduser().exists()
+    origin = os.path.relpath(source.resolve(), config.folder.resolve()) if local else name
     places = ("model_path", "eval_data_path", "output_dir", "onnx_export_path", "trt_model_path")
-    inputs = [config.identity(*places), model_digest(source), data and [*map(digest, data_files(data))]]
+    inputs = [
+        config.identity(*places),
+        origin,
+        model_digest(source),
+        data and [*map(digest, data_files(data))],
+    ]
 
     def build(scratch: Path) -> Summary:
         from embedsmith.export.build import build_export
 
-        return build_export(config, name, source, folder_kind(source), data, scratch)
+        return build_export(config, origin, source, folder_kind(source), data, scratch)
 
-    names = ["model.onnx", "export.json", "tokenizer"]
-    summary = Output(config.folder, "export", names, config.overwrite).produce(inputs, build)
+    summary = config.output.produce(inputs, build)
     for variant, outcome in summary["variants"].items():
         if outcome["problems"]:
             log.warning("The %s export is left out: %s.", variant, "; ".join(outcome["problems"]))
@@ -125,6 +135,8 @@ def export(config: ExportConfig) -> Summary:
 
 
 def _copy_engine(config: ExportConfig) -> None:
+    from embedsmith.export.manifest import ENGINE_FILE
+
     engine = config.folder / ENGINE_FILE
     folder = config.trt_model_path or (config.output_dir and config.output_dir / "tensorrt")
     if folder and engine.is_file() and folder.resolve() != engine.parent.resolve():

@@ -16,7 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from embedsmith.errors import UserError
-from embedsmith.export.graphs import ATTENTION, DOMAIN, drop_head_reshapes
+from embedsmith.export.graphs import ATTENTION, DOMAIN, tidy
 from embedsmith.export.runtime import padded_inputs
 from embedsmith.models.model import TextModel
 from embedsmith.models.network import Network
@@ -77,7 +77,7 @@ def trace(model: TextModel, opset: int) -> ir.Model:
         node.name = "/".join([*scopes[-2:-1], str(node.name)])
         node.metadata_props.clear()
     traced.graph.metadata_props.clear()
-    drop_head_reshapes(traced)
+    tidy(traced)
     return traced
 
 

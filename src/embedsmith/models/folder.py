@@ -173,6 +173,38 @@ def write_spec(folder: Path, spec: ModelSpec, width: int, pooled: bool) -> list[
     return [folder / path for path in paths if path.endswith("Dense")]
 
 
+def add_older_keys(folder: Path, spec: ModelSpec) -> None:
+    """Say again, as transformers 4 and text-embeddings-inference read it, what transformers 5 has renamed.
+
+    Without these keys they would take defaults, and give other vectors with no error.
+    """
+    config = read_json(folder / "config.json")
+    rope = config.get("rope_parameters") or {}
+    whole, local = rope.get("full_attention", rope), rope.get("sliding_attention") or {}
+    older = {"torch_dtype": config.get("dtype")}
+    if config.get("model_type") == "modernbert":
+        types = [*config["layer_types"], "full_attention"]
+        older |= {
+            "global_rope_theta": whole["rope_theta"],
+            "local_rope_theta": local.get("rope_theta"),
+            "global_attn_every_n_layers": types.index("full_attention", 1),
+        }
+    elif "rope_theta" in whole:
+        scaling = {key: value for key, value in whole.items() if key != "rope_theta"}
+        older |= {
+            "rope_theta": whole["rope_theta"],
+            "rope_local_base_freq": local.get("rope_theta"),
+            "rope_scaling": scaling if scaling.get("rope_type", "default") != "default" else None,
+        }
+    write_json(folder / "config.json", {key: value for key, value in older.items() if value} | config)
+
+    # transformers 4 would run a bidirectional decoder causally, and its users would drop a pair template.
+    # It does not know the class TokenizersBackend, and so refuses such a folder.
+    if config.get("is_causal") is False or spec.prompt_template is not None:
+        path = folder / "tokenizer_config.json"
+        write_json(path, read_json(path) | {"tokenizer_class": "TokenizersBackend"})
+
+
 def _reranker_inputs(spec: ModelSpec, pooled: bool) -> dict[str, Any]:
     output = {"method": "forward", "method_output_name": "last_hidden_state" if pooled else "logits"}
     templated = spec.prompt_template is not None

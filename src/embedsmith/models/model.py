@@ -17,7 +17,7 @@ from embedsmith.artifacts import fingerprint
 from embedsmith.errors import UserError
 from embedsmith.models.backbone import load_backbone
 from embedsmith.models.device import compute_dtype, pack_budget, pick_device
-from embedsmith.models.folder import folder_kind, write_spec
+from embedsmith.models.folder import add_older_keys, folder_kind, write_spec
 from embedsmith.models.network import Network
 from embedsmith.models.packing import plan_packs
 from embedsmith.models.source import resolve_model
@@ -110,6 +110,7 @@ class TextModel:
             network.model.config.sbert_ce_default_activation_function = identity
             network.model.config.pad_token_id = self.tokenizer.pad_id
         network.model.save_pretrained(folder)
+        add_older_keys(folder, spec)
         paths = write_spec(folder, spec, network.width, pooled=not network.classifier)
         for layer, layer_spec, path in zip(network.dense, spec.dense, paths, strict=True):
             weights = _scaled(layer.state_dict(), spec, layer_spec, 1 / spec.score_temperature)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer, normalizers, processors
 
+from embedsmith.artifacts import write_json
 from embedsmith.errors import UserError
 from embedsmith.models.folder import read_spec
 from embedsmith.models.source import read_json, resolve_model
@@ -119,11 +120,16 @@ class TextTokenizer:
         return result
 
     def pairs(self, pairs: Sequence[tuple[str, str]], max_length: int | None = None) -> list[Encoded]:
-        inputs: list[Any] = [(query, passage) for query, passage in pairs]
-        if self.spec.prompt_template is not None:
+        max_length = max_length or self.spec.passage_max_length
+        inputs: list[Any]
+        if self.spec.prompt_template is None:
+            # The library pairs every cut-off piece of one text with every piece of the other.
+            queries = {query: self._clipped(query, 2 * max_length) for query in {query for query, _ in pairs}}
+            inputs = [(queries[query], passage) for query, passage in pairs]
+        else:
             parts = split_template(self.spec.prompt_template)
             inputs = [_fill(parts, query=query, passage=passage) for query, passage in pairs]
-        cutter = self._cutter(max_length or self.spec.passage_max_length, self.cut_side)
+        cutter = self._cutter(max_length, self.cut_side)
         typed = self.uses_types
         return [
             Encoded(
@@ -145,6 +151,18 @@ class TextTokenizer:
                 _TEMPLATE_NAME: _as_jinja(self.spec.prompt_template, self.backend)
             }
         self._pretrained.save_pretrained(folder)
+        # A family's own class would rebuild the tokenizer and lose forced tokens; this one reads the file.
+        settings = read_json(folder / "tokenizer_config.json")
+        if isinstance(settings.get("extra_special_tokens"), list):  # transformers 4 takes only a dict there
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+        names = self._pretrained.model_input_names
+        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": names}
+        write_json(folder / "tokenizer_config.json", settings)
+
+    def _clipped(self, text: str, tokens: int) -> str:
+        if len(text) <= tokens or len(offsets := self.backend.encode(text).offsets) <= tokens + 2:
+            return text
+        return text[: offsets[tokens][0]] if self.cut_side == "right" else text[offsets[-tokens][0] :]
 
     def _ids(self, encoding: Any) -> np.ndarray:
         # An empty text has no tokens under a tokenizer that adds none, but it still needs a vector.

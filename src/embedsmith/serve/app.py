@@ -153,7 +153,7 @@ def _add_embedding(routes: _Routes, service: Service, name: str) -> None:
     async def embed(body: protocol.EmbedRequest) -> Any:
         role = role_of(body.input_type, body.model, None)
         vectors, _ = await vectors_of(body.texts, role, body.truncate, body.output_dimension)
-        kinds = dict.fromkeys(body.embedding_types or ["float"])
+        kinds: set[protocol.EmbeddingType] = set(body.embedding_types or ["float"])
         return {
             "id": uuid.uuid4().hex,
             "embeddings": {kind: protocol.as_type(vectors, kind) for kind in kinds},

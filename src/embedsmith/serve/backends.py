@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _CPU_VARIANTS = ("int8", "fp32")
 _TORCH_TOLERANCES = {"cpu": 0.001, "cuda": 0.15}  # a GPU computes in bf16
 _CPU_BATCH_TOKENS = 64
-_WEIGHT_BYTES_FOR_EACH_THREAD = 128 << 20
+_LEAST_TOKENS_A_SECOND = 1000  # for one text, so that a query takes some 20 ms at most
 
 
 @dataclass
@@ -117,7 +117,7 @@ def _candidates(config: "DeployConfig", found: Found, manifest: Manifest | None)
     if not ranks:
         needs = {
             "torch": "the model's own folder. Name it as model_dir",
-            "tensorrt": "a GPU, TensorRT, and an engine that passed its check. Export with export_to_trt=true",
+            "tensorrt": "a GPU, TensorRT, and a checked engine. Export with export_to_trt=true",
         }.get(choice, "an export of this model. Run the export stage")
         raise UserError(f"backend={choice} needs {needs}, or leave backend unset.")
     if not manifest and not gpu:
@@ -154,9 +154,8 @@ def _load(name: str, config: "DeployConfig", found: Found, manifest: Manifest | 
             f"tensorrt-{variant.precision}", tokenizer, manifest.dimension, engine.run, tokens, 1, True
         )
     # A core for each text has no waiting between threads. A large model needs several to answer in time.
-    size = sum((found.export / file).stat().st_size for file in variant.digests)
     available = config.threads or cores()
-    workers = max(1, available // math.ceil(size / _WEIGHT_BYTES_FOR_EACH_THREAD))
+    workers = max(1, available // math.ceil(_LEAST_TOKENS_A_SECOND / max(variant.tokens_per_second, 1)))
     runner = OnnxRunner(path, tokenizer.pad_id, threads=max(1, available - workers + 1))
     return Backend(f"onnx-{name}", tokenizer, manifest.dimension, runner.run, _CPU_BATCH_TOKENS, workers)
 

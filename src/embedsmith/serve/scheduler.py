@@ -42,7 +42,7 @@ class Scheduler:
             worker.start()
 
     def submit(self, texts: Sequence[Encoded]) -> Future[np.ndarray]:
-        """A row for each of one or more texts. Cancelling the future drops the texts that have not started."""
+        """A row for each of one or more texts. Cancelling the future drops those that have not started."""
         waiting = sorted(range(len(texts)), key=lambda index: len(texts[index].ids))
         result = np.empty((len(texts), self._backend.dimension), np.float32)
         job = _Job(texts, waiting, len(texts), result, Future())

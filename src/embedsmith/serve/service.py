@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 LONGEST_RERANK_QUERY = 8192
 _CHARACTERS_TOKENIZED_IN_PLACE = 2048  # less work than a hop to another thread is worth
-_TEXTS_TOKENIZED_AT_ONCE = 128
+_CHARACTERS_TOKENIZED_AT_ONCE = 1 << 17
 
 
 class Metrics:
@@ -125,9 +125,9 @@ class Service:
             if len(items) + sum(sizes) <= _CHARACTERS_TOKENIZED_IN_PLACE:
                 texts = tokenize(items)
             else:
-                texts, step = [], _TEXTS_TOKENIZED_AT_ONCE
-                for start in range(0, len(items), step):
-                    texts += await asyncio.to_thread(tokenize, items[start : start + step])
+                texts, blocks = [], np.cumsum(sizes) // _CHARACTERS_TOKENIZED_AT_ONCE
+                for end in np.cumsum(np.unique(blocks, return_counts=True)[1]):
+                    texts += await asyncio.to_thread(tokenize, items[len(texts) : end])
             if cut := [index for index, text in enumerate(texts) if text.cut]:
                 if truncate == "NONE":
                     message = (

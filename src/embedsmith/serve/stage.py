@@ -25,7 +25,7 @@ class ContainerSettings(Settings):
     container_name: str | None = None
     """Default: nemotron-embed, or nemotron-rerank-nim for a reranker."""
     model_path_env: Literal["NIM_MODEL_PATH", "NIM_ENGINE_MODEL_PATH", "NIM_CUSTOM_MODEL"] | None = None
-    """The variable that tells NIM where the model is. Default: NIM_CUSTOM_MODEL for ONNX, else NIM_MODEL_PATH."""
+    """What tells NIM where the model is. Default: NIM_CUSTOM_MODEL for ONNX, else NIM_MODEL_PATH."""
     container_model_path: str | None = None
     """Where the model is mounted. Default: /opt/nim/custom_model for ONNX, else /model."""
     container_cache_path: str | None = None
@@ -146,19 +146,20 @@ def deploy(config: DeployConfig) -> Summary:
 def _check_exposure(config: DeployConfig) -> None:
     if not config.api_key() and "api_key_env" in config.model_fields_set:
         raise UserError("The variable that api_key_env names is not set. Put the key in it.")
-    if config.api_key() and config.backend == "nim":
-        raise UserError(
-            f"NIM cannot ask clients for a key. Unset {config.api_key_env}, or use another backend."
-        )
     try:
         loopback = ipaddress.ip_address(config.bind_address).is_loopback
     except ValueError:
         loopback = config.bind_address == "localhost"
-    if not (loopback or config.api_key() or config.allow_unauthenticated):
+    if loopback or config.allow_unauthenticated:
+        return
+    exposed = f"bind_address={config.bind_address} lets other machines use this server"
+    if config.backend in ("nim", "vllm"):
         raise UserError(
-            f"bind_address={config.bind_address} lets other machines use this server. Put a key in "
-            f"{config.api_key_env}, or set allow_unauthenticated=true."
+            f"{exposed}, and {config.backend} has routes that no key guards. Keep it on loopback behind a "
+            "proxy, or set allow_unauthenticated=true."
         )
+    if not config.api_key():
+        raise UserError(f"{exposed}. Put a key in {config.api_key_env}, or set allow_unauthenticated=true.")
 
 
 def _check_fingerprint(config: DeployConfig, model: Path | None) -> None:
