@@ -88,6 +88,15 @@ def _windows(bundle: Bundle, config: SdgConfig) -> Iterator[Window]:
             yield Window(bundle, sorted(group, key=lambda segment: segment.id), slots, language, seed + first)
 
 
+def shown_text(segment: Segment, config: SdgConfig) -> str:
+    """What the LLM reads of a chunk. A ready-made passage may be longer than a whole window."""
+    return segment.chunk.text.encode()[: 4 * _room(config) // config.min_hops].decode(errors="ignore")
+
+
+def _room(config: SdgConfig) -> int:
+    return config.llm_context_tokens // 2 - _INSTRUCTION_TOKENS
+
+
 def _worth(segment: Segment) -> float:
     """A chunk's claim on questions: in full from a short paragraph up."""
     tokens = estimate_tokens(segment.chunk.body)
@@ -107,13 +116,13 @@ def _ordered(bundle: Bundle, config: SdgConfig) -> list[Segment]:
 
 def _groups(segments: list[Segment], wanted: Mapping[int, int], config: SdgConfig) -> list[list[Segment]]:
     """Runs of segments that fit one prompt and one reply. A sparse plan shows only what it may cite."""
-    room = config.llm_context_tokens // 2 - _INSTRUCTION_TOKENS
+    room = _room(config)
     most = min(MOST_QUESTIONS, config.llm_context_tokens // 290)
     near = {at + step for at, segment in enumerate(segments) if wanted[segment.id] for step in (-1, 0, 1)}
     groups: list[list[Segment]] = [[]]
     tokens = questions = 0
     for segment in (segment for at, segment in enumerate(segments) if at in near):
-        size = estimate_tokens(segment.chunk.text)
+        size = estimate_tokens(shown_text(segment, config))
         if len(groups[-1]) >= config.min_hops and (
             tokens + size > room or questions + wanted[segment.id] > most
         ):
@@ -138,11 +147,11 @@ def within_budget(
     """Windows that ask for `budget` questions, taken from each cluster of `vectors` in turn."""
     labels = np.zeros(len(windows), int)
     if vectors is not None:
-        from sklearn.cluster import MiniBatchKMeans
+        from sklearn.cluster import KMeans
 
         needed = budget * len(windows) // sum(len(window.slots) for window in windows)
         clusters = max(1, min(needed, 512, len(np.unique(vectors, axis=0))))
-        labels = MiniBatchKMeans(clusters, n_init=3, random_state=seed % 2**32).fit_predict(vectors)
+        labels = KMeans(clusters, n_init=1, max_iter=20, random_state=seed % 2**32).fit_predict(vectors)
     sizes, taken = np.bincount(labels), np.zeros(labels.max() + 1)
     turns = {}
     for index in random.Random(seed).sample(range(len(windows)), len(windows)):

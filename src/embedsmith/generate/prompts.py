@@ -15,7 +15,7 @@ from embedsmith.generate.bundles import Pair, Segment
 from embedsmith.generate.config import SdgConfig
 from embedsmith.generate.language import name_of
 from embedsmith.generate.llm import Request
-from embedsmith.generate.plan import Slot, Window
+from embedsmith.generate.plan import Slot, Window, shown_text
 from embedsmith.generate.record import CONCEPT_TYPES
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -95,12 +95,12 @@ class Prompts:
 
     def simple_generate(self, window: Window, slot: Slot, attempt: int = 0) -> Request:
         segment = window.bundle.segments[slot.segment_id - 1]
-        values = self._shown(window, [segment]) | {"text": segment.chunk.text}
+        values = self._shown(window, [segment]) | {"text": shown_text(segment, self.config)}
         return self._request("simple_generate", values, window, attempt, None, slot.number)
 
     def simple_judge(self, window: Window, pair: Pair, attempt: int = 0) -> Request:
         segments = [window.bundle.segments[number - 1] for number in pair.segment_ids]
-        text = "\n\n".join(segment.chunk.text for segment in segments)
+        text = "\n\n".join(shown_text(segment, self.config) for segment in segments)
         values = self._shown(window, segments) | {"text": text, "question": pair.question}
         return self._request("simple_judge", values, window, attempt, None)
 
@@ -111,7 +111,7 @@ class Prompts:
                 {
                     "id": segment.id,
                     "document": names.index(segment.document.name) + 1,
-                    "text": re.sub(r"<(?=/?segment\b)", "< ", segment.chunk.text),
+                    "text": re.sub(r"<(?=/?segment\b)", "< ", shown_text(segment, self.config)),
                 }
                 for segment in segments
             ],

@@ -124,7 +124,8 @@ def _read(config: SdgConfig, listing: Listing) -> tuple[list[Bundle], list[Skipp
     if len(documents) < fewest:
         raise _too_few(listing, documents, skipped)
     if skipped:
-        log.warning("Skipped %d, listed in %s: %s", len(skipped), SKIPPED_FILE, describe_skipped(skipped))
+        level = logging.INFO if documents[0].passage_id is not None else logging.WARNING
+        log.log(level, "Skipped %d (see %s): %s", len(skipped), SKIPPED_FILE, describe_skipped(skipped))
     tokenizer = TextTokenizer.load(
         config.base_model, trust_remote_code=config.trust_remote_code, **config.spec_changes
     )
