@@ -168,6 +168,14 @@ def test_known_positives_cover_siblings_and_copies(tmp_path):
     assert known_positives(data) == [{one, two, copy}, {one, two, copy}, {one, copy}, {three}]
 
 
+def test_questions_with_the_same_answers_share_one_set(tmp_path):
+    rows = [row(f"q{n}", f"review {n}", [str(n)]) for n in range(50)]
+    known = known_positives(
+        read_training_set(files.corpus_json(tmp_path, {str(n): "spam" for n in range(50)}, rows))
+    )
+    assert len(known[0]) == 50 and all(each is known[0] for each in known)
+
+
 def test_formats_import_nothing_heavy():
     code = (
         "import sys, embedsmith.formats.writing; print({'torch', 'pydantic', 'datasets'} & set(sys.modules))"

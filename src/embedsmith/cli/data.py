@@ -18,10 +18,7 @@ _OUTPUT = "a .json (corpus-ID), .jsonl (inline), .csv or .tsv file, or a folder 
 def main(argv: list[str]) -> int:
     """Run the words after `embedsmith data`. Returns 1 when an audit leaves problems."""
     arguments = _parser().parse_args(argv)
-    try:
-        return arguments.run(arguments)
-    except PermissionError as error:
-        raise UserError(f"No permission for {error.filename}. Choose another place.") from None
+    return arguments.run(arguments)
 
 
 def _parser() -> argparse.ArgumentParser:

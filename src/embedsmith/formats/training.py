@@ -6,6 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -76,20 +77,22 @@ def as_training_set(*datasets: Dataset) -> TrainingSet:
 
 
 def known_positives(training_set: TrainingSet) -> list[set[str]]:
-    """For each question, every passage known to answer it. Rows with one question text share one set.
+    """For each question, every passage known to answer it. Equal sets are one object: do not alter.
 
     That is its own positives, those of rows with the same text, and every duplicate of any of those.
     """
     copies = {key: group for group in duplicate_groups(training_set.passages) for key in group}
-    by_text: dict[str, set[str]] = defaultdict(set)
-    result = []
-    for question in training_set.questions:
-        known = by_text[question_key(question.text)]
-        for key in question.positives:
-            if key not in known:
-                known.update(copies.get(key, (key,)))
-        result.append(known)
-    return result
+    texts = [question_key(question.text) for question in training_set.questions]
+    originals: dict[str, set[str]] = defaultdict(set)
+    for text, question in zip(texts, training_set.questions, strict=True):
+        originals[text].update(copies[key][0] if key in copies else key for key in question.positives)
+
+    @cache
+    def with_copies(keys: frozenset[str]) -> set[str]:
+        return {copy for key in keys for copy in copies.get(key, (key,))}
+
+    known = {text: with_copies(frozenset(keys)) for text, keys in originals.items()}
+    return [known[text] for text in texts]
 
 
 def duplicate_groups(passages: Mapping[str, str]) -> Iterable[list[str]]:

@@ -102,16 +102,19 @@ def add_negatives(
     candidate[first_copy[[row_of[key] for key in held_out]]] = False
 
     examples, banned = [], []
-    for example, known in zip(dataset.examples, known_positives(training_set), strict=True):
-        taken = {int(first_copy[row_of[key]]) for key in known}
-        listed, example.negatives = example.negatives, []
-        for reference in listed if keep_listed or example.origin == "cutout" else ():
-            if not rejected(reference) and (row := int(first_copy[row_of[reference["id"]]])) not in taken:
-                taken.add(row)
-                example.negatives.append(reference)
+    known = known_positives(training_set)
+    distinct = {id(each): each for each in known}
+    known_rows = {at: {int(first_copy[row_of[key]]) for key in each} for at, each in distinct.items()}
+    for example, each in zip(dataset.examples, known, strict=True):
+        answers = known_rows[id(each)]
+        listed: dict[int, Reference] = {}
+        for reference in example.negatives if keep_listed or example.origin == "cutout" else ():
+            if not rejected(reference) and (row := int(first_copy[row_of[reference["id"]]])) not in answers:
+                listed.setdefault(row, reference)
+        example.negatives = list(listed.values())
         if example.origin != "cutout":
             examples.append(example)
-            banned.append(taken)
+            banned.append(answers.union(listed) if listed else answers)
 
     cache = VectorCache(cache_folder)
     passages = np.asarray(cache.encode(embedder, texts, "passage"))
