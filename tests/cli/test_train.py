@@ -111,6 +111,18 @@ def test_adapters_start_and_drop_out_as_automodels_do(job):
     assert untouched == pytest.approx([0.5, 0], abs=0.05)
 
 
+def test_tokenizer_options_last_into_the_saved_model(job, tmp_path):
+    from embedsmith.models.tokenizing import TextTokenizer
+
+    path, values = job(tokenizer={"split_special_tokens": True, "fix_mistral_regex": True})
+    assert main(["train", path]) == 0
+    models = values["model"]["pretrained_model_name_or_path"], tmp_path / "out"
+    end_tokens = [
+        list(TextTokenizer.load(each).texts(["a </s> b"], "query")[0].ids).count(2) for each in models
+    ]
+    assert end_tokens == [1, 0]
+
+
 @pytest.mark.parametrize("name", ["bi_encoder", "cross_encoder"])
 def test_the_examples_run(name, tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

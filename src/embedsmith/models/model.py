@@ -133,9 +133,8 @@ class TextModel:
             self.spec, add_bos_token=False, add_eos_token=False
         )  # the tokenizer has these
         precision = compute_dtype(self.network.device)
-        return fingerprint(
-            [weights.hexdigest(), str(config), spec, self.tokenizer.backend.to_str(), precision]
-        )
+        tokens = self.tokenizer.backend.to_str(), self.tokenizer.splits_special
+        return fingerprint([weights.hexdigest(), str(config), spec, tokens, precision])
 
     @torch.inference_mode()
     def run(self, texts: Sequence[Encoded], advance: Advance = lambda _: None) -> torch.Tensor:

@@ -17,7 +17,7 @@ from embedsmith.models.spec import DenseSpec, Kind, ModelSpec, split_template
 from embedsmith.records import Role
 
 _TEMPLATE_NAME = "reranking"
-_TRAITS = ("pad_id", "cut_side", "uses_types")
+_TRAITS = ("pad_id", "cut_side", "uses_types", "splits_special")
 
 
 class Encoded(NamedTuple):
@@ -35,6 +35,7 @@ class TextTokenizer:
         self.cut_side: str = getattr(pretrained, "truncation_side", "right")
         is_pair = spec.kind == "reranker" and spec.prompt_template is None
         self.uses_types = is_pair and "token_type_ids" in getattr(pretrained, "model_input_names", ())
+        self.splits_special = backend.encode_special_tokens  # tokenizer.json does not hold this
         self._cutters: dict[tuple[int, str], Tokenizer] = {}
 
     @classmethod
@@ -44,6 +45,7 @@ class TextTokenizer:
         trust_remote_code: bool = False,
         kind: Kind | None = None,
         tokenizer: str | Path | None = None,
+        tokenizer_options: dict[str, bool] | None = None,
         **spec_changes: Any,
     ) -> "TextTokenizer":
         """The tokenizer of the model `name`, or of the model `tokenizer` under `name`'s spec."""
@@ -59,6 +61,7 @@ class TextTokenizer:
                 source,
                 trust_remote_code=trust_remote_code,
                 **({"config": PreTrainedConfig()} if legacy else {}),
+                **(tokenizer_options or {}),
             )
             backend = pretrained.backend_tokenizer
         except (OSError, ValueError, AttributeError) as error:
@@ -172,6 +175,7 @@ class TextTokenizer:
         """A copy for each length, since threads share these and truncation is state."""
         if (max_length, side) not in self._cutters:
             cutter = Tokenizer.from_str(self.backend.to_str())
+            cutter.encode_special_tokens = self.splits_special
             cutter.enable_truncation(max_length, direction=side)
             self._cutters[max_length, side] = cutter
         return self._cutters[max_length, side]

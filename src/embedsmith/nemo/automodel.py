@@ -96,8 +96,10 @@ class _Translation:
             keys.require(
                 "tokenizer.add_bos_token", (True,), "A tokenizer's own start token is never removed."
             )
-        for key in ("tokenizer.fix_mistral_regex", "tokenizer.split_special_tokens"):
-            keys.require(key, (False,), "The tokenizer is used as it was saved. Set it to false.")
+        options = [
+            key for key in ("fix_mistral_regex", "split_special_tokens") if keys.has(f"tokenizer.{key}")
+        ]
+        values["tokenizer_options"] = {key: self._flag(f"tokenizer.{key}") for key in options} or None
 
     def _data(self) -> None:
         keys, values = self.keys, self.values

@@ -31,6 +31,8 @@ class TrainConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
     """The model to start from: a Hub name, a model folder, a run's folder or a checkpoint."""
     tokenizer: str | None = None
     """Take the tokenizer from this model instead."""
+    tokenizer_options: dict[Literal["fix_mistral_regex", "split_special_tokens"], bool] | None = None
+    """Passed to transformers as it loads the tokenizer, and saved with it."""
     extract_submodel: str | None = None
     """Train only this part of a composite model, such as language_model."""
 
@@ -199,7 +201,9 @@ class TrainConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
 
     def model_changes(self) -> dict[str, Any]:
         """Keyword arguments that load the base model as it is trained."""
-        parts = self.model_dump(include={"tokenizer", "extract_submodel"}, exclude_none=True)
+        parts = self.model_dump(
+            include={"tokenizer", "tokenizer_options", "extract_submodel"}, exclude_none=True
+        )
         return self.spec_changes() | self.pair_changes() | parts
 
     def mathematics(self) -> dict[str, Any]:
