@@ -38,6 +38,10 @@ class Checkpoints:
         if foreign:
             raise UserError(f"{foreign[0]} was not written by embedsmith. Choose another checkpoint_dir.")
         start = None
+        if restore_from and restore_from.upper() == "LATEST":
+            restore_from = "LATEST" if self._saved() else None  # so that one command both starts and resumes
+            if not restore_from:
+                log.warning("%s holds no checkpoint to restore, so training starts afresh.", self.folder)
         if restore_from:
             start = self._named(restore_from)
             if progress_of(start)["run"] != self.run:
