@@ -141,6 +141,13 @@ def test_slurm_gets_a_task_for_each_rank(tmp_path):
         start(SLURM)
 
 
+@pytest.mark.parametrize(("limit", "seconds"), [("5", 30), ("5:30", 33), ("00:10:00", 60), ("0-1", 180)])
+def test_a_short_job_is_not_stopped_as_it_starts(limit, seconds, caplog):
+    caplog.set_level("INFO", "embedsmith")
+    start(f"{SLURM}\ntime='{limit}'", dry_run=True)
+    assert f"--signal=TERM@{seconds}\n" in caplog.text
+
+
 def test_a_dry_run_shows_the_job_and_starts_nothing(tmp_path, caplog):
     caplog.set_level("INFO", "embedsmith")
     assert start(SLURM, ["train", "c.yaml"], dry_run=True) == 0

@@ -36,9 +36,18 @@ def sbatch_options(profile: Profile, detached: bool, ranks: bool) -> dict[str, A
         "partition": (profile.batch_partition if detached else profile.run_partition) or profile.partition,
         "nodes": profile.nodes if ranks else 1,
         "ntasks_per_node": profile.ranks_per_node if ranks else 1,
-        "signal": f"TERM@{_SECONDS_TO_SAVE}",  # before the time limit, so that training saves a checkpoint
+        "signal": f"TERM@{_warning_seconds(profile.time)}",
     }
     return {name: value for name, value in options.items() if value}
+
+
+def _warning_seconds(limit: str) -> int:
+    """How long before the time limit training is told to save: a tenth of it, at most."""
+    days, _, clock = limit.rpartition("-")
+    parts = clock.split(":")
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    seconds = 86400 * int(days or 0) + sum(int(part) * unit for part, unit in zip(parts, units, strict=False))
+    return min(_SECONDS_TO_SAVE, seconds // 10)
 
 
 def srun_arguments(profile: Profile) -> list[str]:
