@@ -73,7 +73,7 @@ def test_flags_checkpoints_validation_and_resuming(job, tmp_path, capsys):
     path, _ = job(validation_dataset={"data_dir_list": data, "data_type": "eval", "n_passages": 2})
     flags = ["--step_scheduler.global_batch_size", "4", "--step_scheduler.ckpt_every_steps=3"]
     flags += ["--step_scheduler.val_every_steps", "5", "--step_scheduler.max_steps", "7"]
-    assert main(["train", path, *flags]) == 0
+    assert main(["train", path, "--checkpoint.restore_from", "latest", *flags]) == 0
     assert f"{out}/LATEST/model/consolidated" in capsys.readouterr().out
     saved = ["epoch_0_step_2", "epoch_0_step_3", "epoch_1_step_5", "epoch_1_step_6"]
     assert sorted(each.name for each in out.glob("epoch_*")) == saved

@@ -59,13 +59,13 @@ def their_recipe(path):
 
 @pytest.fixture
 def data(tmp_path):
-    """Thirteen rows, so that the last local batch is short, with several positives and too few negatives."""
+    """Rows with two positives and too few negatives. They fill whole local batches, but not whole steps."""
     passages = {f"d{number}": text for number, text in enumerate(tiny.texts(80, longest=30))}
     rows = [
         retrieval_files.row(
             f"q{n}", row["query"], [f"d{n}", f"d{n + 20}"], [f"d{n + 40}", f"d{n + 60}"][: 1 + n % 2]
         )
-        for n, row in enumerate(tiny.labelled_rows(13))
+        for n, row in enumerate(tiny.labelled_rows(14))
     ]
     instructions = {"query_instruction": "Find it.", "passage_instruction": "Here:"}
     return retrieval_files.corpus_json(tmp_path, passages, rows, **instructions)
@@ -83,7 +83,8 @@ CASES = {
             "lr_scheduler": None,
         },
     ),
-    "not normalised": ("bi", {"model": {"l2_normalize": False}, "dataloader": {"drop_last": True}}),
+    "not normalised": ("bi", {"model": {"l2_normalize": False}}),
+    "odd row dropped": ("bi", {"dataset": {"max_train_samples": 13}, "dataloader": {"drop_last": True}}),
     "sampled, cycled, instructed": (
         "bi",
         {

@@ -24,6 +24,8 @@ def test_their_keys_are_renamed_or_dropped():
     theirs = {"max_length": 64, "normalize": False, "batch_size": 4, "run": {"env": {}}}
     embed = pipeline.embed.configure(["eval"], None, theirs, chained=False)["eval"]
     assert embed.spec_changes() == {"query_max_length": 64, "passage_max_length": 64, "l2_normalize": False}
+    shorter = pipeline.embed.configure(["eval"], "llama", {"query_max_length": 8}, chained=False)["eval"]
+    assert (shorter.query_max_length, shorter.passage_max_length) == (8, 512)
     rerank = pipeline.rerank.configure(["eval"], None, {"max_length": 64}, chained=False)["eval"]
     assert (rerank.rerank_max_length, rerank.passage_max_length) == (64, None)
     assert translate("finetune", {"optimizer_backend": "auto", "num_labels": 1}) == {}

@@ -27,12 +27,8 @@ def profile(name: str, kind: Literal["embedder", "reranker"]) -> dict[str, Any] 
     """A built-in profile, or None: settings for all stages, and under a stage's name its own."""
     if name != "llama":
         return {} if name == "default" else None
-    texts = {
-        "query_prefix": "query: ",
-        "passage_prefix": "passage: ",
-        "query_max_length": 512,
-        "passage_max_length": 512,
-    }
+    prefixes = {"query_prefix": "query: ", "passage_prefix": "passage: "}
+    lengths = {"query_max_length": 512, "passage_max_length": 512}
     # global_batch_size is left out: unset, it is their 128, scaled down for a small set as they scale it.
     groups = {
         "batching": "groups",
@@ -45,10 +41,16 @@ def profile(name: str, kind: Literal["embedder", "reranker"]) -> dict[str, Any] 
         "checkpoint_every_steps": 100,
         "strategy": "fsdp2",
     }
-    mining = {"hard_negatives_to_mine": 5, "hard_neg_margin": 0.95}
+    mining = lengths | {"hard_negatives_to_mine": 5, "hard_neg_margin": 0.95}
     if kind == "embedder":
         finetune = {"learning_rate": 1e-5, "lr_warmup_steps": 5, "temperature": 0.02, "l2_normalize": True}
-        return {"base_model": _EMBEDDER, **texts, "prep": mining, "finetune": groups | finetune}
+        return {
+            "base_model": _EMBEDDER,
+            **prefixes,
+            "prep": mining,
+            "finetune": groups | lengths | finetune,
+            "eval": {"max_length": 512},
+        }
     pairs = {
         "learning_rate": 3e-6,
         "lr_warmup_steps": 100,
@@ -60,10 +62,11 @@ def profile(name: str, kind: Literal["embedder", "reranker"]) -> dict[str, Any] 
         "base_model": _RERANKER,
         "retrieval_model": _EMBEDDER,
         "top_k": 100,
+        **prefixes,
         "sdg": {"base_model": _EMBEDDER},
-        "prep": {"base_model": _EMBEDDER, **texts, **mining},
+        "prep": {"base_model": _EMBEDDER, **mining},
         "finetune": groups | pairs,
-        "eval": texts,
+        "eval": lengths | {"max_length": 512},
     }
 
 
@@ -75,20 +78,20 @@ def their_keys(stage: str) -> set[str]:
 def translate(stage: str, values: dict[str, Any]) -> dict[str, Any]:
     """`values` with Nemotron's keys renamed or dropped. `values["kind"]` tells a reranker's stage."""
     theirs = {key: value for key, value in values.items() if key in their_keys(stage)}
-    implied: dict[str, Any] = {}
+    ours = {key: value for key, value in values.items() if key not in theirs}
     if str(theirs.get("num_labels", 1)) != "1":
         raise UserError("num_labels must be 1: a reranker gives each pair one score.")
     if "max_length" in theirs:
         reranks = values.get("kind") == "reranker"
         lengths = ["rerank_max_length"] if reranks else ["query_max_length", "passage_max_length"]
-        implied |= dict.fromkeys(lengths, theirs["max_length"])
+        ours = dict.fromkeys(lengths, theirs["max_length"]) | ours
     for key in theirs.keys() & {"normalize", "retrieval_normalize"}:
-        implied["l2_normalize"] = theirs[key]
+        ours.setdefault("l2_normalize", theirs[key])
     if "allow_untrusted_remote_code" in theirs:
-        implied["trust_remote_code"] = _trusted(values)
+        ours["trust_remote_code"] = _trusted(values)
     if stage == "finetune" and os.environ.get("WANDB_ENABLED", "").lower() in ("1", "true", "yes", "on"):
-        implied["wandb"] = _wandb_from_environment() | (values.get("wandb") or {})
-    return {key: value for key, value in values.items() if key not in theirs} | implied
+        ours["wandb"] = _wandb_from_environment() | (values.get("wandb") or {})
+    return ours
 
 
 def _trusted(values: dict[str, Any]) -> Any:
