@@ -122,7 +122,7 @@ def train_plainly(values, data, ranks=1):
                 ]
                 scores = queries @ torch.cat(everyone).T
                 labels = (rank * len(share) + torch.arange(len(share))) * 3
-            yield functional.cross_entropy(scores / values["temperature"], labels)
+            yield functional.cross_entropy(scores / values["temperature"], labels, reduction="none")
 
     weights = dict(model.named_parameters())
     decayed = [{"params": [weights[key]], "weight_decay": 0 if "norm" in key else 0.1} for key in weights]
@@ -138,7 +138,7 @@ def train_plainly(values, data, ranks=1):
         batches = list(zip(*loaders, strict=True))
         for start in range(0, len(batches), accumulated):
             losses = [loss for shares in batches[start : start + accumulated] for loss in rank_losses(shares)]
-            loss = torch.stack(losses).mean()
+            loss = torch.cat(losses).mean()  # unlike in AutoModel, a short local batch weighs less
             optimizer.zero_grad()
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
