@@ -70,7 +70,7 @@ def tokens(args):
     def count(text):
         return len(tokenizer.encode(text))
 
-    for settings in ({}, {"judge_alone": True}, {"num_pairs": NVIDIA_QUESTIONS}):
+    for settings in ({}, {"questions_per_chunk": 2}, {"judge_alone": True}, {"num_pairs": NVIDIA_QUESTIONS}):
         with ScriptedLLM(count=count) as server:
             summary, records = generate(args, server.url, **settings)
         thrice = 3 * sum(count(record["text"]) for record in records)

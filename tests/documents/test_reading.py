@@ -10,6 +10,7 @@ import sample_files
 import tiny
 
 from embedsmith.documents.folder import list_corpus
+from embedsmith.documents.repeats import words_of
 
 RNG = random.Random(0)
 OUTLINE = [(topic.title(), " ".join(tiny.sentence(RNG, topic) for _ in range(5))) for topic in tiny.TOPICS]
@@ -131,6 +132,11 @@ def test_a_web_page_loses_its_menus_and_keeps_its_content(read):
     ]
 
 
+def test_a_list_of_links_that_a_sentence_introduces_is_content(read):
+    links = "".join(f'<li><a href="/{n}">Region {n}</a>' for n in range(5))
+    assert "Region 4" in read({"a.html": f"<p>It runs in:</p>\n<ul>{links}</ul>"})[0]["a.html"].text
+
+
 def test_markdown_loses_its_markup_and_no_words(read):
     text = (
         "---\ntitle: 'Buckets'\nlayout: page\n---\n## Copy\n\nOpen **s3://<bucket-name>/key** as "
@@ -150,20 +156,13 @@ def test_rest_keeps_the_text_of_sphinx_markup_and_includes_no_file(read, tmp_pat
         ".. versionadded:: 3.2\n   It is faster.\n\n.. code-block:: python\n   :linenos:\n\n   x = 1\n\n"
         ".. toctree::\n\n   other-page\n"
     )
-    assert read({"a.rst": text})[0]["a.rst"].text.split() == [
-        "Use",
-        "open",
-        "and",
-        "the",
-        "guide.",
-        "3.2",
-        "It",
-        "is",
-        "faster.",
-        "x",
-        "=",
-        "1",
-    ]
+    document = read({"a.rst": text})[0]["a.rst"]
+    assert document.text == "Use open and the guide.\n\n3.2\n\nIt is faster.\n\nx = 1"
+
+
+def test_malformed_rest_keeps_its_words_and_shows_no_complaint(read):
+    text = "See missing_ and *this.\n\n===  ===\nsalt and pepper\n===  ===\n"
+    assert words_of(read({"a.rst": text})[0]["a.rst"].text) == words_of(text)
 
 
 def test_running_headers_and_page_numbers_leave_a_pdf(read):

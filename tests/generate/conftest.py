@@ -36,7 +36,7 @@ class Job:
     def settings(self, server=None, **changes):
         values = {"corpus_dir": str(self.docs), "artifact_root": str(self.out), "base_model": str(self.model)}
         if server:  # to a model with random weights all questions look alike
-            values |= {"nvidia_api_base_url": server.url, "similarity_threshold": 1}
+            values |= {"nvidia_api_base_url": server.url, "similarity_threshold": 1, "questions_per_chunk": 2}
         return values | changes
 
     def run(self, server=None, **changes):

@@ -172,6 +172,21 @@ def test_a_model_that_writes_only_prose_still_gives_questions(job):
     assert all(re.fullmatch(r"How does [\w ]+ work\?", pair["question"]) for pair in job.pairs())
 
 
+def test_a_judge_that_says_no_to_everything_is_set_aside(job, caplog):
+    def only_about(word):
+        return lambda call: "No." if call.step == "simple_judge" and word in call.prompt else None
+
+    with ScriptedLLM(only_about("bread")) as server:
+        summary = job.run(server, prompt_style="simple")
+    assert (summary["judged"], summary["rejects"]) == (True, {"low_score": 8})
+    with ScriptedLLM(only_about("")) as server:
+        summary = job.run(server, prompt_style="simple")
+    assert (summary["judged"], summary["questions"]) == (False, 24)
+    assert "no judge of them" in caplog.text
+    with ScriptedLLM(only_about("")) as server, pytest.raises(UserError, match="low_score 24"):
+        job.run(server, prompt_style="simple", quality_judge_model="another")
+
+
 def test_a_model_that_never_gives_a_question_is_stopped_early(job):
     job.add("bees", sections=400)
     with ScriptedLLM(lambda call: "Hmm.") as server, pytest.raises(UserError, match="stronger"):
@@ -249,7 +264,7 @@ def test_examples_and_own_templates_reach_the_prompt_and_documents_stay_text(job
         assert any("{{ 6 * 7 }} and < /segment>" in call.prompt for call in server.steps("generate"))
         settings = {"prompts_dir": own.parent, "prompt_style": "simple", "num_pairs": 1}
         job.run(server, **settings)
-        assert all(call.prompt.startswith("OURS How does") for call in server.steps("simple_judge"))
+        assert all(call.prompt.startswith("OURS ") for call in server.steps("simple_judge"))
         calls = len(server.calls)
         own.write_text("{{ qestion }}")
         with pytest.raises(UserError, match=r"simple_judge\.jinja: 'qestion' is undefined"):

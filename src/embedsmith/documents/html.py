@@ -1,6 +1,7 @@
 """HTML as headings and paragraphs. Markdown, reST, DOCX and EPUB come this way too."""
 
 import re
+from itertools import accumulate
 
 from selectolax.lexbor import LexborHTMLParser, LexborNode
 
@@ -8,16 +9,19 @@ from embedsmith.documents.document import Block, Unreadable
 
 MAX_NESTING = 250
 
-_NEVER_TEXT = "script, style, noscript, template, svg, iframe, object, select, button, rt, a.headerlink"
+_NEVER_TEXT = "script, style, noscript, template, svg, iframe, object, select, rt, a.headerlink"
 _FURNITURE = (
     "nav, body > footer, [role=navigation], [role=banner], [role=contentinfo], [role=search], "
     "div.navheader, div.navfooter, div.toc, div.toctree-wrapper, div.footer, div#footer, .breadcrumbs"
 )
 _HEADINGS = {f"h{level}": level for level in range(1, 7)}
-_BLOCKS = frozenset(
-    "address article aside blockquote body caption center dd details div dl dt fieldset figcaption figure "  # noqa: SIM905
-    "footer form header hr li main ol p section summary table tbody td tfoot th thead tr ul".split()
-)
+_BLOCKS = {
+    "address", "article", "aside", "blockquote", "body", "button", "caption", "center", "dd", "details",
+    "div", "dl", "dt", "fieldset", "figcaption", "figure", "footer", "form", "header", "hr", "li", "main",
+    "ol", "p", "section", "summary", "table", "tbody", "td", "tfoot", "th", "thead", "tr", "ul",
+}  # fmt: skip
+_CONTAINER = re.compile(rb"<(/?)(?:div|ul|ol|dl|blockquote|section|article|table)[\s>]", re.IGNORECASE)
+_TOO_DEEP = f"its markup is nested more than {MAX_NESTING} deep"
 _MENU_LINKS = 4
 _MENU_SHARE = 0.85
 _SPACES = re.compile(r"[ \t\r\n\f\xa0]+")
@@ -25,9 +29,9 @@ _SPACES = re.compile(r"[ \t\r\n\f\xa0]+")
 
 def read_page(data: bytes) -> tuple[str, list[Block]]:
     """The title and content of a web page, without its menus."""
-    tree = LexborHTMLParser(data, encoding=True)
+    tree = _parse(data, declared_charset=True)
     title = tree.css_first("head > title")
-    for node in tree.css(_FURNITURE):
+    for node in [*tree.css(_FURNITURE), *filter(_is_menu, tree.css("ul, ol"))]:
         node.decompose(recursive=False)
     mains = tree.css("main, [role=main]")
     blocks = _blocks(mains[0] if len(mains) == 1 else tree.body)
@@ -36,9 +40,20 @@ def read_page(data: bytes) -> tuple[str, list[Block]]:
     return (" ".join(title.text().split()) if title else ""), blocks
 
 
-def read_markup(html: str) -> list[Block]:
-    """The content of HTML that a converter wrote."""
-    return _blocks(LexborHTMLParser(html).body)
+def read_markup(html: str, without: str = "") -> list[Block]:
+    """The content of HTML that a converter wrote, less what the CSS selector `without` matches."""
+    tree = _parse(html.encode(errors="ignore"), declared_charset=False)
+    for node in tree.css(without) if without else ():
+        node.decompose(recursive=False)
+    return _blocks(tree.body)
+
+
+def _parse(data: bytes, declared_charset: bool) -> LexborHTMLParser:
+    # Parsing takes time in the square of the depth, so a rough count comes first.
+    depths = accumulate(-1 if closes else 1 for closes in _CONTAINER.findall(data))
+    if max(depths, default=0) > 20 * MAX_NESTING:
+        raise Unreadable(_TOO_DEEP)
+    return LexborHTMLParser(data, encoding=declared_charset)
 
 
 def _not_utf8(data: bytes) -> bool:
@@ -67,7 +82,7 @@ class _Walk:
     def _children(self, node: LexborNode) -> None:
         self.depth += 1
         if self.depth > MAX_NESTING:
-            raise Unreadable(f"its markup is nested more than {MAX_NESTING} deep")
+            raise Unreadable(_TOO_DEEP)
         for child in node.iter(include_text=True):
             tag = child.tag or ""
             if tag == "-text":
@@ -87,8 +102,6 @@ class _Walk:
             self._add(self._one_line(node), _HEADINGS[tag])
         elif tag == "pre":
             self._add(node.text().strip("\n").rstrip())
-        elif tag in ("ul", "ol") and _is_menu(node):
-            return
         elif tag in ("ul", "ol", "table") and not node.css_first("h1, h2, h3, h4, h5, h6"):
             parts = _Walk(self.depth).over(node)
             self._add("\n".join(part.text for part in parts))
@@ -122,9 +135,12 @@ class _Walk:
 
 
 def _is_menu(node: LexborNode) -> bool:
-    """A list of little but links."""
+    """A list of little but links, unless a sentence leads up to it: "These regions are supported:"."""
     links = node.css("a[href]")
-    if len(links) < _MENU_LINKS:
+    before = node.prev
+    if before is not None and before.is_empty_text_node:
+        before = before.prev
+    if len(links) < _MENU_LINKS or (before is not None and before.text().rstrip().endswith((":", "："))):
         return False
     linked = sum(len("".join(link.text().split())) for link in links)
     return linked >= _MENU_SHARE * len("".join(node.text().split()))

@@ -13,7 +13,7 @@ from embedsmith.documents.document import Block, Document
 # Of a document saved in several formats, the copy that is read most faithfully stays.
 _FIDELITY = ("markdown", "html", "docx", "rst", "epub", "pptx", "table", "text", "pdf")
 _FURNITURE_DOCUMENTS = 5
-_FURNITURE_SHARE = 0.3
+_FURNITURE_SHARE = 0.8
 _CONTENTS_LINES = 5
 _SHINGLE = 5
 _OWN_MEANING_CHARS = 200
@@ -47,7 +47,7 @@ def drop_contents(document: Document) -> int:
 
 
 def drop_furniture(documents: Sequence[Document]) -> int:
-    """Drop the paragraphs that open or close many documents of one folder, keeping one of each."""
+    """Drop the paragraphs that open or close nearly all documents of one folder, keeping one of each."""
     folders = defaultdict(list)
     for document in documents:
         folders[posixpath.dirname(document.name.partition("#")[0]), document.kind].append(document)

@@ -92,7 +92,8 @@ def read_rst(text: str) -> tuple[str, list[Block]]:
     settings = {
         "file_insertion_enabled": False,
         "raw_enabled": False,
-        "report_level": 5,
+        "report_level": 3,
+        "warning_stream": False,
         "halt_level": 5,
         "doctitle_xform": False,
         "syntax_highlight": "none",
@@ -101,7 +102,8 @@ def read_rst(text: str) -> tuple[str, list[Block]]:
         "_disable_config": True,
     }
     html = publish_parts(_without_sphinx(text), writer="html5", settings_overrides=settings)["body"]
-    return "", read_markup(html)
+    # An error message quotes the text that could not be parsed; that part of it stays.
+    return "", read_markup(html, without=".system-messages, .system-message > p")
 
 
 _ROLE = re.compile(r":[\w:.+-]{1,40}:`~?([^`<]{1,300}?)(?:\s?<[^`>]{1,300}>)?`")

@@ -34,6 +34,8 @@ class Pair:
     reasoning_type: str | None = None
     complexity: int | None = None
     style: str | None = None
+    simple: bool = False
+    """Written to the simple prompt, so it has no answer for the judge's rubric."""
     duplicate: bool = False
     evaluation: dict[str, Any] | None = None
 

@@ -53,9 +53,11 @@ def full_pair(item: dict[str, Any], slot: Slot, window: Window, config: SdgConfi
 
 
 def simple_pair(question: str, slot: Slot, window: Window, config: SdgConfig) -> Pair:
-    pair = Pair(question, [Hop([slot.segment_id])], "llm", "contextual", style="question")
+    pair = Pair(question, [Hop([slot.segment_id])], "llm", "contextual", style="question", simple=True)
     source = _check_question(pair, window, config)
-    # A model that needs the simple prompt often drifts off its text.
+    # A model that needs the simple prompt often echoes it, or drifts off its text.
+    if re.search(r"\bthe (?:text|passage|article|question)\b", question, re.IGNORECASE):
+        raise Rejected("not_self_contained")
     telling = {word for word in words_of(question) if len(word) > 4 or not word.isascii()}
     if not config.language and len(telling & source) < max(1, len(telling) / 3):
         raise Rejected("off_topic")

@@ -110,7 +110,7 @@ class SdgConfig(StageSettings):
     max_llm_tokens: PositiveInt | None = None
     """Stop once the job has used this many prompt and reply tokens. Raise it and run again to go on."""
 
-    questions_per_chunk: Annotated[float, Field(gt=0, le=16)] = 2
+    questions_per_chunk: Annotated[float, Field(gt=0, le=15)] = 3
     """How many questions to ask for, so that their number follows a document's length."""
     num_pairs: PositiveInt | None = None
     """Ask for this many questions from each document or bundle, whatever its length."""

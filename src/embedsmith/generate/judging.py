@@ -24,9 +24,7 @@ class Judge:
         config = self.caller.config
         pairs = [pair for pair in window.pairs if not pair.duplicate]
         try:
-            # A question from the simple prompt has no answer to check, and a writer too weak for the rubric.
-            answered = [pair for pair in pairs if pair.reasoning_type is not None]
-            for batch in batches(answered, config.judge_alone):
+            for batch in batches([pair for pair in pairs if not pair.simple], config.judge_alone):
                 await self._full(window, batch)
             for pair in pairs:
                 if pair.evaluation is None:

@@ -16,7 +16,7 @@ from embedsmith.generate.config import SdgConfig
 from embedsmith.generate.language import language_of
 from embedsmith.generate.llm import estimate_tokens
 
-MOST_QUESTIONS = 14
+MOST_QUESTIONS = 15
 """In one reply. Models lose count of more."""
 _INSTRUCTION_TOKENS = 600
 _FULL_CHUNK_TOKENS = 60
@@ -117,7 +117,7 @@ def _ordered(bundle: Bundle, config: SdgConfig) -> list[Segment]:
 def _groups(segments: list[Segment], wanted: Mapping[int, int], config: SdgConfig) -> list[list[Segment]]:
     """Runs of segments that fit one prompt and one reply. A sparse plan shows only what it may cite."""
     room = _room(config)
-    most = min(MOST_QUESTIONS, config.llm_context_tokens // 290)
+    most = min(MOST_QUESTIONS, config.llm_context_tokens // 270)
     near = {at + step for at, segment in enumerate(segments) if wanted[segment.id] for step in (-1, 0, 1)}
     groups: list[list[Segment]] = [[]]
     tokens = questions = 0

@@ -24,7 +24,6 @@ CRITERIA = ("relevance", "accuracy", "context_support", "clarity")
 _EXAMPLES_SHOWN = 5
 _SIMPLE_REPLY_TOKENS = 64
 _QUERY_COLUMNS = ("query", "question", "text")
-_TEXT = {"type": "string"}
 
 
 class Prompts:
@@ -50,7 +49,7 @@ class Prompts:
         values = self._shown(window, window.segments) | {
             "concepts_per_type": self.config.max_artifacts_per_type
         }
-        schema = _object(concepts=self._concepts_schema(importance=_TEXT))
+        schema = _object(concepts=self._concepts_schema(importance=_text(160)))
         return self._request("extract", values, window, attempt, schema)
 
     def generate(
@@ -70,11 +69,11 @@ class Prompts:
                 self.examples, min(_EXAMPLES_SHOWN, len(self.examples))
             ),
         }
-        hop = _object(segments=_list(_one_of(ids), 1, 2), summary=_TEXT)
+        hop = _object(segments=_list(_one_of(ids), 1, 2), summary=_text(160))
         question = _object(
             n=_one_of([slot.number for slot in slots]),
-            question=_TEXT,
-            answer=_TEXT,
+            question=_text(300),
+            answer=_text(400),
             hops=_list(hop, 1, config.max_hops),
             complexity=_one_of(range(1, 6)),
         )
@@ -89,7 +88,7 @@ class Prompts:
             {"number": number, "text": pair.question, "answer": pair.answer, "segment_ids": pair.segment_ids}
             for number, pair in pairs.items()
         ]
-        entry = _object(n=_one_of(pairs), note=_TEXT, **dict.fromkeys(CRITERIA, _one_of(range(1, 11))))
+        entry = _object(n=_one_of(pairs), note=_text(160), **dict.fromkeys(CRITERIA, _one_of(range(1, 11))))
         schema = _object(scores=_list(entry, len(pairs), len(pairs)))
         return self._request("judge", values, window, attempt, schema)
 
@@ -123,7 +122,7 @@ class Prompts:
 
     def _concepts_schema(self, **more: Any) -> dict[str, Any]:
         concept = _object(
-            type={"type": "string", "enum": CONCEPT_TYPES}, text=_TEXT, description=_TEXT, **more
+            type={"type": "string", "enum": CONCEPT_TYPES}, text=_text(80), description=_text(160), **more
         )
         return _list(concept, 0, len(CONCEPT_TYPES) * self.config.max_artifacts_per_type)
 
@@ -157,6 +156,11 @@ def _object(**properties: Any) -> dict[str, Any]:
         "required": [*properties],
         "additionalProperties": False,
     }
+
+
+def _text(longest: int) -> dict[str, Any]:
+    """Under a grammar, a weak model left to itself may never close a string."""
+    return {"type": "string", "maxLength": longest}
 
 
 def _list(item: Any, fewest: int, most: int) -> dict[str, Any]:

@@ -140,7 +140,9 @@ class Questions:
                 )
         finally:
             await caller.close()
-        kept = self._collect(windows, rejects)
+        own_judge = models.judge == models.writer and not caller.counts["failed"]
+        judged = config.judge and not (own_judge and self._set_verdicts_aside(windows))
+        kept = self._collect(windows, rejects, judged)
         if not kept:
             raise no_questions(models, rejects, caller)
         counts = caller.counts
@@ -156,20 +158,37 @@ class Questions:
             "origin": "llm",
             "asked": asked,
             "questions": kept,
+            "judged": judged,
             "rejects": dict(sorted((+rejects).items())),
             "calls": counts["calls"],
             "failed_calls": counts["failed"],
             "tokens": {"prompt": counts["prompt"], "completion": counts["completion"]},
         }
 
-    def _collect(self, windows: Sequence[Window], rejects: Counter[str]) -> int:
+    def _set_verdicts_aside(self, windows: Sequence[Window]) -> bool:
+        """A tiny model says no to nearly everything, its own good questions included."""
+        pairs = [pair for window in windows for pair in window.pairs if not pair.duplicate]
+        passed = sum(pair.evaluation is not None and pair.passes(5) for pair in pairs)
+        if sum(pair.simple for pair in pairs) <= len(pairs) / 2 or passed >= len(pairs) / 5:
+            return False
+        log.warning(
+            "The model passed only %d of its own %d questions, so it is no judge of them. They are kept "
+            "unjudged: read some with preview=true, or name a stronger quality_judge_model.",
+            passed,
+            len(pairs),
+        )
+        for pair in pairs:
+            pair.evaluation = None
+        return True
+
+    def _collect(self, windows: Sequence[Window], rejects: Counter[str], judged: bool) -> int:
         """Move the windows' results to their bundles, and count the questions that are kept."""
         kept = 0
         for window in windows:
             for kind, concepts in window.concepts.items():
                 window.bundle.concepts.setdefault(kind, []).extend(concepts)
             for pair in window.pairs:
-                if self.config.judge and not pair.duplicate and pair.evaluation is None:
+                if judged and not pair.duplicate and pair.evaluation is None:
                     rejects["not_judged"] += 1
                     continue
                 window.bundle.pairs.append(pair)
