@@ -17,7 +17,6 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import torch
-from machine import matmul_rate, seconds
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses
 from sentence_transformers.util import batch_to_device
@@ -30,6 +29,7 @@ from embedsmith.train.examples import Examples
 from embedsmith.train.gradients import Runner, tokens_that_fit
 from embedsmith.train.loop import update
 from embedsmith.train.optimizer import Optimizer
+from machine import matmul_rate, seconds
 
 SHAPES = {
     "minilm": {

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+
 import tiny
 
 os.environ.setdefault(

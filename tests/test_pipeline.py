@@ -9,11 +9,11 @@ import sys
 import numpy as np
 import onnxruntime
 import pytest
-import tiny
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoTokenizer
 
 import embedsmith
+import tiny
 from embedsmith import Embedder, Reranker
 from embedsmith.cli.main import main
 from embedsmith.train import job
@@ -209,7 +209,8 @@ def test_mistakes_get_a_message_before_any_model_runs(
     "words", ["--help", "run --help", "embed --help", "embed finetune --help", "mine --help"]
 )
 def test_help_needs_no_heavy_imports(words):
-    script = "import sys; from embedsmith.cli.main import main\ntry: main()\nfinally: assert 'torch' not in sys.modules"
+    script = "import sys; from embedsmith.cli.main import main\n"
+    script += "try: main()\nfinally: assert 'torch' not in sys.modules"
     done = subprocess.run(
         [sys.executable, "-c", script, *words.split()], capture_output=True, text=True, check=True
     )

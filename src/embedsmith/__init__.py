@@ -1,4 +1,4 @@
-"""Tune, evaluate, export and serve retrieval models. Names load on first use, so importing this is instant."""
+"""Tune, evaluate, export and serve retrieval models. Names load on first use, to keep imports quick."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -164,7 +164,7 @@ rerank = Recipe("reranker")
 def run(
     docs: str | Path, output: str | Path, config: str | Path | None = None, **settings: Any
 ) -> dict[str, Summary]:
-    """Documents in; a tuned embedding model, its evaluation and its ONNX export out. Returns each stage's summary."""
+    """Documents in; a tuned model, its evaluation and its ONNX export out. Returns the stages' summaries."""
     return embed.run(config, last="export", corpus_dir=docs, artifact_root=output, **settings)
 
 

@@ -3,10 +3,10 @@ import random
 
 import numpy as np
 import pytest
-import tiny
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
 
+import tiny
 from embedsmith import Embedder, Reranker, UserError, embed, rerank
 
 ROWS = tiny.labelled_rows(40)

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
+import tiny
 from embedsmith.models import attention
 from embedsmith.models.embedder import Embedder
 from embedsmith.models.packing import plan_packs

@@ -5,11 +5,11 @@ import shutil
 
 import numpy as np
 import pytest
-import tiny
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
+import tiny
 from embedsmith.errors import UserError
 from embedsmith.models.embedder import Embedder
 from embedsmith.models.folder import NEMOTRON_TEMPLATE

@@ -1,8 +1,8 @@
 import bm25s
 import numpy as np
 import Stemmer
-import tiny
 
+import tiny
 from embedsmith.search.lexical import Bm25, Latent, terms
 
 

@@ -5,13 +5,13 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
+import tiny
 from embedsmith.errors import UserError
 from embedsmith.formats.training import read_training_set
 from embedsmith.records import Instructions, Question, TrainingSet

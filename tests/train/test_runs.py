@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import tiny
 import torch
 from safetensors.torch import load_file
 
+import tiny
 from embedsmith import Embedder, Reranker, UserError
 from embedsmith.train import loop
 from embedsmith.train.config import TrainConfig

@@ -1,5 +1,6 @@
 """The entry point: picks the command, sets up logging, and turns user errors into messages."""
 
+import io
 import logging
 import os
 import sys
@@ -38,6 +39,8 @@ def main(argv: list[str] | None = None) -> int:
     if not words or words[0] in ("-h", "--help", "--version"):
         print(__version__ if words == ["--version"] else USAGE)
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text must print in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     _start_logging()
     try:
         if words[0] not in _COMMANDS:

@@ -45,7 +45,7 @@ def bm25_run(collection: Collection, k: int) -> Run:
 
 
 class Searcher:
-    """Runs models over one collection, `depth` hits for each query. Under torchrun the ranks share the work."""
+    """Runs models over one collection, `depth` hits for each query. Ranks share the work."""
 
     def __init__(
         self, collection: Collection, config: Any, depth: int, ignore_identical_ids: bool = False

@@ -99,8 +99,11 @@ def grouped_attention(
                 .triu(-reach)
                 .tril(window[1])
             )
+        queries, keys, values = (each.unflatten(0, shape).transpose(1, 2) for each in states)
         result = scaled_dot_product_attention(
-            *(each.unflatten(0, shape).transpose(1, 2) for each in states),
+            queries,
+            keys,
+            values,
             attn_mask=mask,
             dropout_p=dropout,
             is_causal=causal and mask is None,

@@ -25,7 +25,7 @@ def load_backbone(
     extract_submodel: str | None,
     new_head: bool,
 ) -> Any:
-    """A bare encoder, or one with a one-score `classifier` head. `new_head` lets that head start untrained."""
+    """A bare encoder, or one with a one-score `classifier` head. `new_head` lets it start untrained."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = _load_config(folder, trust_remote_code)

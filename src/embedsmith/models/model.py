@@ -121,7 +121,7 @@ class TextModel:
 
     @cached_property
     def identity(self) -> str:
-        """A hash of all that decides the results, wherever it was loaded from. Not for a model in training."""
+        """A hash of all that decides the results, wherever it was loaded from. Stale once trained."""
         weights = xxhash.xxh3_128()
         for tensor in self.network.state_dict().values():
             weights.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
@@ -173,7 +173,7 @@ class TextModel:
 def _scaled(
     weights: dict[str, torch.Tensor], spec: ModelSpec, layer: object, factor: float
 ) -> dict[str, torch.Tensor]:
-    """On disk a reranker's temperature is folded into its last layer, so that other libraries apply it too."""
+    """On disk a reranker's temperature is folded into its last layer, so that other libraries apply it."""
     return {
         name: tensor.float() * (factor if layer is spec.dense[-1] else 1) for name, tensor in weights.items()
     }

@@ -23,7 +23,7 @@ def resolve_model(name: str | Path) -> Path:
         folder = next((folder for folder in folders if (folder / "config.json").is_file()), None)
         if folder is None:
             raise UserError(
-                f"{name} holds no model (no config.json). Name a model folder, or the folder of a finished run."
+                f"{name} holds no model (no config.json). Name a model's folder or a finished run's."
             )
     elif str(name).count("/") > 1 or str(name).startswith((".", "/", "~")):
         raise UserError(f"There is no model folder {name}. Check the path, or run the finetune stage first.")
@@ -86,6 +86,7 @@ def _download(name: str) -> Path:
     except (OSError, ValueError) as error:
         raise UserError(
             f"The model '{name}' is not a folder here and could not be fetched from huggingface.co "
-            f"({str(error).strip().splitlines()[0]}). Check the name and the network; a gated model needs HF_TOKEN."
+            f"({str(error).strip().splitlines()[0]}). "
+            "Check the name and the network; a gated model needs HF_TOKEN."
         ) from None
     return Path(folder)

@@ -53,9 +53,7 @@ class ModelSpec:
             raise UserError(f"Pooling '{self.pooling}' is not supported.{did_you_mean(self.pooling, known)}")
         longest = max(self.query_max_length, self.passage_max_length)
         if longest > self.position_limit:
-            raise UserError(
-                f"A length of {longest} tokens is more than this model can read. Set {self.position_limit} or less."
-            )
+            raise UserError(f"This model cannot read {longest} tokens. Set {self.position_limit} or less.")
         if self.prompt_template is not None:
             parts = split_template(self.prompt_template)
             if set(parts[1::2]) != {"query", "passage"} or parts[-1]:

@@ -47,7 +47,7 @@ Step = Callable[[], list[Batch]]
 
 @dataclass
 class Phase:
-    """Epochs of steps that follow from the data and the seed alone, so that a run can resume at any of them."""
+    """Epochs of steps that follow from the data and the seed alone, so a run can resume at any of them."""
 
     description: str
     epochs: int

@@ -42,8 +42,9 @@ def by_group(examples: Examples, rows: Sequence[int], grouping: Grouping, *, epo
     if grouping.n_passages > 1:
         for question in (examples.questions[row] for row in rows if not examples.questions[row].negatives):
             raise UserError(
-                f"The question '{question.id}' has no negatives, and groups of {grouping.n_passages} passages need "
-                "at least one. Add them with `embedsmith mine`, or train an embedder with batching=passages."
+                f"The question '{question.id}' has no negatives, and groups of {grouping.n_passages} "
+                "passages need at least one. Add them with `embedsmith mine`, or train an embedder with "
+                "batching=passages."
             )
     every = grouping.positives == "all"
     items = [
@@ -88,11 +89,10 @@ def _step(examples: Examples, items: list[tuple[int, int]], grouping: Grouping) 
         positive = question.positives[turn % len(question.positives)]
         keys = [positive, *islice(cycle(question.negatives), grouping.n_passages - 1)]
         groups.append(_Group(question, keys, examples.known[row]))
-    # The loss is a mean over local batches of a mean over queries, so those of a short last one weigh more.
-    shared = grouping.local_batch_size * distributed.size()
-    parts = [len(groups[start : start + shared]) for start in range(0, len(groups), shared)]
-    weights = torch.tensor([1 / part / len(parts) for part in parts for _ in range(part)])
-    if not grouping.in_batch:
+    if grouping.in_batch:
+        shared = grouping.local_batch_size * distributed.size()
+        parts = [len(groups[start : start + shared]) for start in range(0, len(groups), shared)]
+    else:
         _texts(examples, groups)  # one call to the tokenizer for the whole step
         sizes = [sum(len(text.ids) for text in _texts(examples, [group])) for group in groups]
         parts, used = [0], 0
@@ -100,7 +100,7 @@ def _step(examples: Examples, items: list[tuple[int, int]], grouping: Grouping) 
             if used and used + size > grouping.tokens_at_once:
                 parts, used = [*parts, 0], 0
             parts[-1], used = parts[-1] + 1, used + size
-    remaining = iter(groups)
+    remaining, weights = iter(groups), torch.full((len(groups),), 1 / len(groups))
     return [
         _batch(examples, list(islice(remaining, len(each))), each, grouping) for each in weights.split(parts)
     ]

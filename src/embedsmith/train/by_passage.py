@@ -54,7 +54,7 @@ def by_passage(
             for part in np.array_split(_neighbours_together(vectors, np.array(members), rng), count):
                 units = [(keys[index], list(asked[keys[index]].values())[share]) for index in part]
                 steps.append(
-                    partial(_batch, examples, units, size + negatives, temperature, rng.integers(2**31))
+                    partial(_batch, examples, units, size + negatives, temperature, int(rng.integers(2**31)))
                 )
         return [steps[index] for index in rng.permutation(len(steps))]
 

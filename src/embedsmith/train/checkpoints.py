@@ -54,8 +54,9 @@ class Checkpoints:
             )
         elif self._saved() and not replace:
             raise UserError(
-                f"{self.folder} holds a run with another model, data or settings. Choose another checkpoint_dir, "
-                "set restore_from=LATEST to go on from it anyway, or overwrite=true to delete it."
+                f"{self.folder} holds a run with another model, data or settings. Choose another "
+                "checkpoint_dir, set restore_from=LATEST to go on from it anyway, or overwrite=true to "
+                "delete it."
             )
         if start is None:
             for path in self._saved():

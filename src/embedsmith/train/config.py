@@ -209,10 +209,10 @@ class TrainConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
     def mathematics(self) -> dict[str, Any]:
         """The settings that can change the trained weights. Models and data count by content, elsewhere."""
         incidental = """base_model train_data_path val_data_path device attn_implementation trust_remote_code
-            max_tokens_in_memory activation_checkpointing strategy timeout_minutes checkpoint_dir save_checkpoints
-            checkpoint_every_steps save_checkpoint_every_epoch val_every_steps validate_checkpoints val_n_passages
-            max_recent_checkpoints async_checkpoints restore_from preemption_signal loss_average_window_steps wandb
-            log_remote_every_steps"""
+            max_tokens_in_memory activation_checkpointing strategy timeout_minutes checkpoint_dir
+            save_checkpoints checkpoint_every_steps save_checkpoint_every_epoch val_every_steps
+            validate_checkpoints val_n_passages max_recent_checkpoints async_checkpoints restore_from
+            preemption_signal loss_average_window_steps wandb log_remote_every_steps"""
         values = self.identity(*incidental.split())
         return {key: value for key, value in values.items() if key in TrainConfig.model_fields}
 

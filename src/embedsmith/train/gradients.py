@@ -47,7 +47,7 @@ class Runner:
         return batch.logits(self._joined(batch, packs, results))
 
     def _packs(self, batch: Batch) -> tuple[list[list[int]], int]:
-        """This rank's packs, and the first of those whose activations are kept. An empty pack only keeps step."""
+        """This rank's packs, and the first whose activations are kept. An empty pack only keeps step."""
         lengths = [len(text.ids) for text in batch.texts]
         budget = min(self.model.pack_tokens, self.tokens_in_memory)
         plans = []

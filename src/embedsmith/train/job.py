@@ -60,7 +60,7 @@ def run_training(
         sharded = config.strategy == "fsdp2" and distributed.size() > 1
         cache = cache or VectorCache(checkpoints.folder / STATE_DIR / "vectors")
         _ = model.identity  # taken before adapters are added: untrained, they change no vector
-        adapter = _add_adapter(config, model)
+        _add_adapter(config, model)
         tokens = config.max_tokens_in_memory or tokens_that_fit(
             model, config.activation_checkpointing, sharded
         )
@@ -158,6 +158,8 @@ def _announce(phases: Sequence[Phase], steps: range, start: Path | None) -> None
         return
     for phase in phases:
         log.info("Training on %s: %d steps", phase.description, phase.epochs * phase.steps_per_epoch)
+    if steps.stop < sum(phase.epochs * phase.steps_per_epoch for phase in phases):
+        log.info("max_steps ends the run after %d steps", steps.stop)
     if start:
         log.info("Resuming from %s", start)
 

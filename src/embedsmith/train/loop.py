@@ -33,8 +33,8 @@ def update(
         except torch.OutOfMemoryError:
             if runner.tokens_in_memory <= 512 or distributed.size() > 1:
                 raise UserError(
-                    f"The GPU ran out of memory at max_tokens_in_memory={runner.tokens_in_memory}. Lower it, or set "
-                    "activation_checkpointing=true or lora_dim=16."
+                    f"The GPU ran out of memory at max_tokens_in_memory={runner.tokens_in_memory}. "
+                    "Lower it, or set activation_checkpointing=true or lora_dim=16."
                 ) from None
         runner.tokens_in_memory //= 2
         log.warning("Out of GPU memory; going on with %d tokens at once.", runner.tokens_in_memory)
@@ -89,7 +89,7 @@ def fit(
             metrics = update(runner, optimizer, plan.batches(step), schedule(step), hash((seed, step)))
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
                 raise UserError(
-                    f"At step {step} the loss is {metrics['loss']} and the gradient norm {metrics['grad_norm']}. "
+                    f"At step {step} the loss is {metrics['loss']} (gradient norm {metrics['grad_norm']}). "
                     "Lower learning_rate or raise temperature. The checkpoints saved so far are kept."
                 )
             metrics["mem"] = torch.cuda.max_memory_allocated(device) / 1e9 if device.type == "cuda" else 0.0

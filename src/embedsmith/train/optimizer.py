@@ -80,7 +80,7 @@ class Optimizer:
             fused=network.device.type in ("cpu", "cuda"),
         )
         if not sharded:
-            # One buffer holds all gradients, so that summing over ranks, clipping and clearing are a call each.
+            # One buffer holds all gradients, so summing over ranks, clipping and clearing are a call each.
             sizes = [weight.numel() for weight in self.weights.values()]
             self._flat = torch.zeros(sum(sizes), device=network.device)
             for weight, gradient in zip(self.weights.values(), self._flat.split(sizes), strict=True):
@@ -116,7 +116,7 @@ class Optimizer:
             self._flat.zero_()
 
     def state(self) -> dict[str, Tensor]:
-        """A copy of the trained weights and their moments, whole, on rank 0's CPU. Every rank must call this."""
+        """A copy of the trained weights and their moments, whole, on rank 0's CPU. All ranks must call."""
         result = {}
         for name, weight in self.weights.items():
             for part, tensor in {"weight": weight, **self._adam.state[weight]}.items():

@@ -62,10 +62,8 @@ def validation_plan(config: TrainConfig, data: TrainingSet, model: TextModel, to
     if config.kind == "embedder" and (
         grouping.n_passages == 1 or not any(q.negatives for q in data.questions)
     ):
-        pool = {"queries_per_step": 32 * distributed.size(), "local_batch_size": 32}
-        grouping = Grouping(
-            n_passages=1, temperature=grouping.temperature, in_batch=True, shuffle=False, **pool
-        )
+        pool = 32 * distributed.size()
+        grouping = Grouping(pool, 1, grouping.temperature, local_batch_size=32, in_batch=True, shuffle=False)
     return Plan(
         by_group(_examples(config, data, model), range(len(data.questions)), grouping, epochs=1, seed=0)
     )
@@ -89,7 +87,7 @@ def schedule(config: TrainConfig, model: TextModel, steps: int) -> Schedule:
 def embedding_lr_factor(config: TrainConfig, model: TextModel) -> float:
     """Each word is seen seldom, so its embedding needs larger steps to learn the domain's terms."""
     tuned = config.kind == "embedder" and not config.grouped and model.network.width <= _SMALL_WIDTH
-    return config.embedding_lr_factor or (20 if tuned else 1)
+    return config.embedding_lr_factor or (60 if tuned else 1)
 
 
 def _examples(config: TrainConfig, data: TrainingSet, model: TextModel) -> Examples:
@@ -116,7 +114,7 @@ def _grouping(config: TrainConfig, model: TextModel, rows: int, tokens: int) -> 
         queries_per_step=config.global_batch_size or size,
         n_passages=config.train_n_passages or 5,
         temperature=_temperature(config, model),
-        local_batch_size=local if config.local_batch_size or config.in_batch_negatives else 1,
+        local_batch_size=local,
         positives=config.positives,
         in_batch=config.in_batch_negatives,
         detach_remote=config.detach_remote_negatives,

@@ -22,7 +22,9 @@ def select(config: "FinetuneConfig", tuned: Path, dev: Collection) -> Summary:
     before, after = (per_query(run, dev.qrels, [10])["NDCG@10"] for run in runs)
     change = compare(before, after)
     wins = change.p_no_gain <= 1 - config.min_confidence
-    scores = f"nDCG@10 {after.mean():.3f} against the base's {before.mean():.3f} on {len(before):,} held-out queries"
+    scores = (
+        f"nDCG@10 {after.mean():.3f} against the base's {before.mean():.3f} on {len(after):,} dev queries"
+    )
     if wins:
         verdict = f"The tuned model was chosen: {scores}."
     else:
