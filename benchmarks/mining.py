@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from machine import matmul_rate
 
 from embedsmith.formats.sources import locate
 from embedsmith.formats.training import read_training_set
@@ -20,6 +19,7 @@ from embedsmith.formats.writing import write_dataset
 from embedsmith.prepare.mine import MineConfig, mine
 from embedsmith.prepare.negatives import Rule, nearest_allowed
 from embedsmith.settings import DEFAULT_EMBEDDER
+from machine import matmul_rate
 
 CHECKED = 50
 

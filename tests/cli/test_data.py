@@ -2,12 +2,12 @@ import itertools
 import shutil
 
 import pytest
-import retrieval_files as files
-from retrieval_files import row, rows_of
 
+import retrieval_files as files
 from embedsmith.cli.data import main
 from embedsmith.errors import UserError
 from embedsmith.formats.training import read_training_set
+from retrieval_files import row, rows_of
 
 PASSAGES = {"a": 'He said "a,\tb"', "b": "two\nlines", "c": "字", "d": "D", "b2": "Two lines"}
 ROWS = [row("q1", "one; or?", ["a", "b"], ["c", "d"], origin="llm"), row("q2", "two", ["c"], team="x")]

@@ -1,6 +1,6 @@
 import pytest
-import retrieval_files as files
 
+import retrieval_files as files
 from embedsmith.errors import UserError
 from embedsmith.formats.beir import read_collection, read_corpus, write_collection
 from embedsmith.records import Collection

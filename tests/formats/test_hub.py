@@ -11,8 +11,8 @@ from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import pytest
-import retrieval_files as files
 
+import retrieval_files as files
 from embedsmith.errors import UserError
 from embedsmith.formats.hub import local_path
 from embedsmith.formats.training import read_training_set, source_digest

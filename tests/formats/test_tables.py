@@ -3,8 +3,8 @@ import json
 import random
 
 import pytest
-import retrieval_files as files
 
+import retrieval_files as files
 from embedsmith.errors import UserError
 from embedsmith.formats.tables import Row, read_rows
 

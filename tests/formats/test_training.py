@@ -4,12 +4,12 @@ import subprocess
 import sys
 
 import pytest
-import retrieval_files as files
-from retrieval_files import row
 
+import retrieval_files as files
 from embedsmith.errors import UserError
 from embedsmith.formats.training import known_positives, read_training_set, source_digest
 from embedsmith.records import Instructions, Question, content_id
+from retrieval_files import row
 
 PASSAGES = {"a": "Apples", "b": "Bees", "7": "Seven"}
 

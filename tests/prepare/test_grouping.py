@@ -3,11 +3,11 @@ import random
 import textwrap
 
 import pytest
-from retrieval_files import prose
 
 from embedsmith.errors import UserError
 from embedsmith.prepare.generated import Document
 from embedsmith.prepare.grouping import group_documents
+from retrieval_files import prose
 
 
 def grouped(texts, duplicate_of=None, group_files=()):

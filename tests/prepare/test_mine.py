@@ -4,13 +4,13 @@ import sys
 
 import numpy as np
 import pytest
-import retrieval_files as files
-from retrieval_files import prose, row, rows_of
 
+import retrieval_files as files
 from embedsmith.errors import UserError
 from embedsmith.formats.training import read_training_set
 from embedsmith.models.embedder import Embedder
 from embedsmith.prepare.mine import MineConfig, mine
+from retrieval_files import prose, row, rows_of
 
 PASSAGES = {f"p{n}": prose(n, 3 + n % 9) for n in range(60)}
 ROWS = [row(f"q{n}", prose(-n - 1, 4), [f"p{n}", f"p{n + 20}"][: 1 + n % 2]) for n in range(12)]

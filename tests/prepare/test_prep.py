@@ -4,15 +4,15 @@ import subprocess
 import sys
 
 import pytest
-import retrieval_files as files
-from retrieval_files import prose, record, rows_of
 
+import retrieval_files as files
 from embedsmith.errors import UserError
 from embedsmith.formats.beir import read_collection
 from embedsmith.formats.training import read_training_set
 from embedsmith.prepare import split
 from embedsmith.prepare.stage import PrepConfig, prep
 from embedsmith.records import content_id
+from retrieval_files import prose, record, rows_of
 
 
 class Run:

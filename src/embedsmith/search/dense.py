@@ -11,9 +11,10 @@ from embedsmith.errors import UserError
 from embedsmith.progress import progress
 
 # Queries and passages in one block of scores.
-_CPU_BLOCK = (1024, 16384)
+_CPU_BLOCK = (1024, 32768)
 _GPU_BLOCK = (4096, 65536)
 _QUERIES_ON_DEVICE = 32768
+_GROUP_SIZE = 8
 _REJECTED = 1e36
 
 
@@ -59,7 +60,7 @@ def top_k(
                         # Arithmetic on floats is vectorised; masked_fill is not.
                         above = torch.gt(found, limits[tile], out=spare[: found.numel()].view(shape))
                         found.sub_(above, alpha=_REJECTED)
-                    values, at = _shortlist(found, k)
+                    values, at = _best(found, k)
                     best[tile], kept = torch.cat([best[tile], values], 1).topk(k, sorted=False)
                     best_at[tile] = torch.cat([best_at[tile], at + start], 1).gather(1, kept)
                     advance(found.numel())
@@ -72,20 +73,20 @@ def top_k(
     return scores, indices
 
 
-def _shortlist(scores: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A few scores of each row that include its `k` best, and their columns.
+def _best(scores: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's `k` best scores, in no order, and their columns.
 
     Columns are dealt into groups. The k best scores lie in the k groups with the highest maxima, and
     finding maxima costs far less than selecting.
     """
     height, width = scores.shape
-    depth = math.isqrt(width // k)
+    depth = min(_GROUP_SIZE, width // (2 * k))
     if depth < 3:
         values, columns = scores.topk(min(k, width), sorted=False)
         return values, columns
     groups = width // depth
     maxima = scores[:, : depth * groups].unflatten(1, (depth, groups)).amax(1)
-    chosen = maxima.topk(k, sorted=False).indices
+    _, chosen = _best(maxima, k)
     members = chosen[:, None, :] + groups * torch.arange(depth, device=scores.device)[:, None]
     left_over = torch.arange(depth * groups, width, device=scores.device).expand(height, -1)
     columns = torch.cat([members.flatten(1), left_over], 1)
