@@ -171,6 +171,10 @@ def test_running_headers_and_page_numbers_leave_a_pdf(read):
     assert [block.page for block in document.blocks if block.level] == [1, 2, 3, 4, 5, 6]
 
 
+def test_terminal_colours_and_soft_hyphens_go(read):
+    assert read({"a.txt": "\x1b[32mAll pass\xaded.\x1b[0m"})[0]["a.txt"].text == "All passed."
+
+
 def test_speaker_notes_are_read(read):
     assert (
         "Mention the tide"

@@ -187,6 +187,12 @@ def test_a_judge_that_says_no_to_everything_is_set_aside(job, caplog):
         job.run(server, prompt_style="simple", quality_judge_model="another")
 
 
+def test_a_judge_that_only_echoes_the_form_is_asked_for_a_yes_or_no(job):
+    form = {"n": 1, "note": "", "relevance": 1, "accuracy": 1, "context_support": 1, "clarity": 1}
+    with ScriptedLLM(on("judge", lambda *_: {"scores": [form]})) as server:
+        assert job.run(server, num_pairs=1)["questions"] == len(server.steps("simple_judge")) == 3
+
+
 def test_a_model_that_never_gives_a_question_is_stopped_early(job):
     job.add("bees", sections=400)
     with ScriptedLLM(lambda call: "Hmm.") as server, pytest.raises(UserError, match="stronger"):

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 TEXT_COLUMNS = ("text", "content", "contents", "body", "page_content", "document", "passage", "markdown")
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f\xad\u200b\ufeff\ud800-\udfff]")
+_CONTROLS = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f\xad\u200b\ufeff\ud800-\udfff]")
 
 
 def read_documents(

@@ -70,7 +70,8 @@ def batches(pairs: list[Pair], alone: bool) -> list[list[Pair]]:
 
 def _evaluation(item: dict[str, Any]) -> dict[str, Any] | None:
     scores = {name: score for name in CRITERIA if (score := as_number(item.get(name), 1, 10)) is not None}
-    if len(scores) < len(CRITERIA):
+    echoes_the_form = item.get("note") == "" and set(scores.values()) == {1}
+    if len(scores) < len(CRITERIA) or echoes_the_form:
         return None
     # Good wording cannot make up for chunks that do not answer the question.
     overall = min(sum(scores.values()) / len(scores), scores["context_support"])

@@ -166,10 +166,11 @@ class Questions:
         }
 
     def _set_verdicts_aside(self, windows: Sequence[Window]) -> bool:
-        """A tiny model says no to nearly everything, its own good questions included."""
+        """A model too small to use the rubric says no to nearly everything, good questions included."""
         pairs = [pair for window in windows for pair in window.pairs if not pair.duplicate]
         passed = sum(pair.evaluation is not None and pair.passes(5) for pair in pairs)
-        if sum(pair.simple for pair in pairs) <= len(pairs) / 2 or passed >= len(pairs) / 5:
+        scored = sum("clarity" in (pair.evaluation or ()) for pair in pairs)
+        if scored >= len(pairs) / 2 or passed >= len(pairs) / 5:
             return False
         log.warning(
             "The model passed only %d of its own %d questions, so it is no judge of them. They are kept "
