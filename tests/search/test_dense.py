@@ -13,6 +13,7 @@ from embedsmith.search import dense
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(dense, "_CPU_BLOCK", (7, 211))
+    monkeypatch.setattr(dense, "_ROWS_IN_CACHE", 3)
     monkeypatch.setattr(dense, "_QUERIES_ON_DEVICE", 16)
 
 

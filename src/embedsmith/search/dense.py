@@ -10,10 +10,11 @@ import torch
 from embedsmith.errors import UserError
 from embedsmith.progress import progress
 
-# Queries and passages in one block of scores.
-_CPU_BLOCK = (1024, 32768)
+# Queries and passages in one block of scores. Rows whose length is a power of two collide in a CPU's cache.
+_CPU_BLOCK = (1024, 25040)
 _GPU_BLOCK = (4096, 65536)
 _QUERIES_ON_DEVICE = 32768
+_ROWS_IN_CACHE = 16
 _GROUP_SIZE = 8
 _REJECTED = 1e36
 
@@ -42,7 +43,6 @@ def top_k(
     height, width = min(height, len(queries)), min(width, len(rows))
     with torch.no_grad(), _full_precision(), progress("Searching", len(queries) * len(rows)) as advance:
         buffer = torch.empty(height * width, dtype=torch.float32, device=target)
-        spare = None if ceilings is None else torch.empty_like(buffer)
         for first in range(0, len(queries), _QUERIES_ON_DEVICE):
             slab = slice(first, first + _QUERIES_ON_DEVICE)
             asked = _loaded(queries[slab], target)
@@ -56,10 +56,8 @@ def top_k(
                     tile = slice(top, top + height)
                     shape = (len(asked[tile]), len(block))
                     found = torch.mm(asked[tile], block.T, out=buffer[: math.prod(shape)].view(shape))
-                    if limits is not None and spare is not None:
-                        # Arithmetic on floats is vectorised; masked_fill is not.
-                        above = torch.gt(found, limits[tile], out=spare[: found.numel()].view(shape))
-                        found.sub_(above, alpha=_REJECTED)
+                    if limits is not None:
+                        _reject_above(found, limits[tile])
                     values, at = _best(found, k)
                     best[tile], kept = torch.cat([best[tile], values], 1).topk(k, sorted=False)
                     best_at[tile] = torch.cat([best_at[tile], at + start], 1).gather(1, kept)
@@ -71,6 +69,14 @@ def top_k(
         unfilled = scores < -_REJECTED / 2
         scores[unfilled], indices[unfilled] = -np.inf, -1
     return scores, indices
+
+
+def _reject_above(scores: torch.Tensor, limits: torch.Tensor) -> None:
+    """By arithmetic on floats, which a CPU vectorises as it does not masked_fill."""
+    step = _ROWS_IN_CACHE if scores.is_cpu else len(scores)
+    spare = torch.empty_like(scores[:step])
+    for part, limit in zip(scores.split(step), limits.split(step), strict=True):
+        part.sub_(torch.gt(part, limit, out=spare[: len(part)]), alpha=_REJECTED)
 
 
 def _best(scores: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
