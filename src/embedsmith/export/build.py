@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
-from onnxruntime.capi import onnxruntime_pybind11_state as ort
 from torch import nn
 
 from embedsmith.artifacts import Summary, digest
@@ -17,7 +16,7 @@ from embedsmith.export import graphs, precision
 from embedsmith.export.check import TOLERANCES, Check
 from embedsmith.export.engine import EngineRunner, Profile, build_engine, cuda_device
 from embedsmith.export.manifest import ENGINE_FILE, Manifest, Variant, errors, probe_texts
-from embedsmith.export.runtime import OnnxRunner
+from embedsmith.export.runtime import RUNTIME_ERRORS, OnnxRunner
 from embedsmith.export.sample import draw_sample
 from embedsmith.export.tracing import trace
 from embedsmith.models.embedder import Embedder
@@ -34,7 +33,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MODELS: dict[Kind, type[TextModel]] = {"embedder": Embedder, "reranker": Reranker}
-_RUNTIME_ERRORS = (ort.Fail, ort.InvalidArgument, ort.InvalidGraph, ort.NotImplemented, ort.RuntimeException)
 _FIRST_OPSET_WITH_FP8 = 19
 
 
@@ -128,6 +126,7 @@ class _Files:
             config.check_tokens // 2,
             config.calibration_query,
         )
+        texts += probe_texts(self.model.tokenizer)[:2]  # the shortest texts have the largest values
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
             return precision.calibrate(self.traced, texts, Path(scratch))
 
@@ -180,7 +179,7 @@ class _Files:
     def _kept_if_right(self, file: str, variant: str, measure: Callable[[], Variant]) -> Variant:
         try:
             result = measure()
-        except _RUNTIME_ERRORS as error:
+        except RUNTIME_ERRORS as error:
             result = Variant(
                 file, variant, TOLERANCES[variant], problems=[f"ONNX Runtime cannot run it ({error})"]
             )
@@ -212,7 +211,7 @@ def try_export(name: str | Path, trust_remote_code: bool, kind: Kind, changes: d
             found = OnnxRunner(path, model.tokenizer.pad_id).run_together(texts)
             error = errors(found, expected, float(kind == "reranker")).max()
             problem = f"its results change by {error:.2g}" if error > TOLERANCES["fp32"] else None
-        except _RUNTIME_ERRORS as failure:
+        except RUNTIME_ERRORS as failure:
             problem = str(failure)
     if problem:
         raise UserError(

@@ -58,7 +58,10 @@ class Manifest:
             raise UserError(f"{folder / FILE} is damaged. Run the export again.") from None
 
     def load_tokenizer(self, folder: Path) -> TextTokenizer:
-        return TextTokenizer.restore(folder / "tokenizer", self.tokenizer)
+        try:
+            return TextTokenizer.restore(folder / "tokenizer", self.tokenizer)
+        except Exception as error:  # the tokenizers library raises nothing narrower
+            raise UserError(f"Cannot load {folder / 'tokenizer'} ({error}). Run the export again.") from None
 
 
 def probe_texts(tokenizer: TextTokenizer, repeats: int = 12) -> list[Encoded]:

@@ -96,10 +96,11 @@ def to_cpu_int8(model: ir.Model, peaks: Peaks, kept: Sequence[str] = ()) -> None
 def to_calibrated(model: ir.Model, peaks: Peaks, fp8: bool, kept: Sequence[str] = ()) -> None:
     """FP8 or smoothed int8 with fixed scales, as the quantize and dequantize pairs that TensorRT reads."""
     largest, kind = (_LARGEST_FP8, ml_dtypes.float8_e4m3fn) if fp8 else (127, np.int8)
+    headroom = 2 if fp8 else 1.2  # for values beyond those seen; it costs a floating format next to nothing
     for states, layers in _linears(model, kept).items():
         seen, op = peaks[str(states.name)], Writer(model.graph, layers[0].node)
         factors = np.ones_like(seen) if fp8 else _smoothing(seen)
-        scale = op.constant(float(max((seen / factors).max(), 1e-6) / largest))
+        scale = op.constant(float(max((seen / factors).max(), 1e-6) * headroom / largest))
         zero = op.constant(np.zeros((), kind))
         smooth = states if fp8 else op.Mul(states, 1 / factors)
         rounded = op.DequantizeLinear(op.QuantizeLinear(smooth, scale, zero), scale, zero)

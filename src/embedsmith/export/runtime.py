@@ -6,8 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from embedsmith.models.tokenizing import Encoded
+
+RUNTIME_ERRORS = (
+    state.Fail,
+    state.InvalidArgument,
+    state.InvalidGraph,
+    state.NotImplemented,
+    state.RuntimeException,
+)
 
 
 def cores() -> int:
@@ -41,12 +50,16 @@ class OnnxRunner:
     """Threads may share one."""
 
     def __init__(self, path: Path, pad_id: int, threads: int | None = None, as_written: bool = False) -> None:
-        """`as_written` turns off the rewriting that would put this CPU's own 8-bit kernels in the graph."""
+        """`threads` is a server's share of the CPU. Unset, all cores are used, and none spins while it waits.
+
+        `as_written` turns off the rewriting that would put this CPU's own 8-bit kernels in the graph.
+        """
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or cores()
         options.log_severity_level = 4  # failures are raised anyway
         options.enable_mem_pattern = False  # it keeps a plan for every length ever seen
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "1" if threads else "0")
         if as_written:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # On a CPU, the fused sum and norm is several times slower than the two operators that it replaces.

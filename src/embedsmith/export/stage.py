@@ -30,7 +30,7 @@ class ExportConfig(StageSettings, LoadSettings):
     """Write to onnx/ and tensorrt/ in this folder. Default: onnx/ in the run's folder."""
     onnx_export_path: LocalPath | None = None
     """The folder for the ONNX files, in place of output_dir/onnx."""
-    opset: int = Field(18, ge=17, le=23)
+    opset: int = Field(18, ge=17, le=22)
     """The ONNX operator set. FP8 raises it to 19 for its own file."""
     use_dimension_arg: bool = True
     """Give an embedder's graph the optional input `dimensions`, which shortens the vectors."""

@@ -73,7 +73,7 @@ def trace(model: TextModel, opset: int) -> ir.Model:
         second = model.dimension if value.is_graph_output() else "seq_length"
         value.shape = ir.Shape(["batch_size", second][: len(value.shape)])
     for node in traced.graph:  # torch records stack traces, which hold the paths of this machine
-        scopes = re.findall(r"'(.+?)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
+        scopes = re.findall(r"'(.*?)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
         node.name = "/".join([*scopes[-2:-1], str(node.name)])
         node.metadata_props.clear()
     traced.graph.metadata_props.clear()

@@ -101,8 +101,8 @@ def _read_modules(folder: Path) -> dict[str, Any]:
             values["l2_normalize"] = True
         elif name != "Transformer" or module["path"]:
             raise UserError(
-                f"{folder / 'modules.json'} lists a {name} module in '{module['path']}', which embedsmith cannot "
-                "run. Use a model made of a Transformer, then Pooling, plain Dense layers and Normalize."
+                f"{folder / 'modules.json'} lists a {name} module in '{module['path']}', which embedsmith "
+                "cannot run. Use a model made of a Transformer, then Pooling, plain Dense layers and Normalize."
             )
     return values
 

@@ -1,5 +1,6 @@
 """The server's routes."""
 
+import codecs
 import logging
 import uuid
 from collections.abc import Awaitable, Callable
@@ -66,13 +67,9 @@ class _Routes:
     ) -> None:
         async def endpoint(request: Request) -> Response:
             try:
-                body = takes.model_validate_json(request.scope["body"])
+                body = takes.model_validate_json(request.scope["body"].removeprefix(codecs.BOM_UTF8))
             except ValidationError as error:
-                first = error.errors(include_input=False)[0]
-                field = str(first["loc"][0]) if first["loc"] else None
-                raise ApiError(
-                    400, "invalid_request", f"{field or 'The body'}: {first['msg']}.", field
-                ) from None
+                raise _refusal(error) from None
             return json_response(await answer(body))
 
         schema = {"$ref": f"#/components/schemas/{takes.__name__}"}
@@ -90,6 +87,14 @@ class _Routes:
         )(endpoint)
         self.paths.append(path)
         self.models.append(takes)
+
+
+def _refusal(error: ValidationError) -> ApiError:
+    first = error.errors(include_input=False)[0]
+    field, message = str(first["loc"][0]) if first["loc"] else None, first["msg"]
+    if field == "input" and first["type"] != "missing":  # pydantic's message is about one of four forms
+        message = "Input should be a text or a list of texts, and the list not empty"
+    return ApiError(400, "invalid_request", f"{field or 'The body'}: {message}.", field)
 
 
 def _add_embedding(routes: _Routes, service: Service, name: str) -> None:
@@ -206,7 +211,6 @@ def _add_status(app: FastAPI, service: Service, name: str) -> None:
     for path in ("/v1/metrics", "/metrics"):
         app.get(path, response_class=Response, responses={200: {"content": {"text/plain": {}}}})(metrics)
 
-    @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         model = {"id": name, "object": "model", "created": 0, "owned_by": "embedsmith"}
         details = {
@@ -216,6 +220,9 @@ def _add_status(app: FastAPI, service: Service, name: str) -> None:
             "max_model_len": service.max_length("passage"),
         }
         return {"object": "list", "data": [model | details]}
+
+    for prefix in ("", *(f"/{role}" for role in _ROLES if service.spec.kind == "embedder")):
+        app.get(f"{prefix}/v1/models")(models)
 
     @app.get("/v1/version")
     async def version() -> dict[str, str]:

@@ -15,7 +15,7 @@ from embedsmith.artifacts import digest
 from embedsmith.errors import UserError
 from embedsmith.export import manifest as manifests
 from embedsmith.export.manifest import Manifest, errors, probe_texts
-from embedsmith.export.runtime import OnnxRunner, cores
+from embedsmith.export.runtime import RUNTIME_ERRORS, OnnxRunner, cores
 from embedsmith.models.folder import folder_kind
 from embedsmith.models.source import model_digest, resolve_model
 from embedsmith.models.tokenizing import Encoded, TextTokenizer
@@ -86,7 +86,7 @@ def load_backend(config: "DeployConfig", found: Found) -> Backend:
         try:
             backend = _load(name, config, found, manifest)
             _replay(name, backend, manifest)
-        except UserError as error:
+        except (UserError, *RUNTIME_ERRORS) as error:
             failures.append(str(error))
             if name != names[-1]:
                 log.warning("Not serving with %s: %s", name, error)

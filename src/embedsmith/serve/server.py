@@ -54,14 +54,15 @@ def serve(config: "DeployConfig", found: Found) -> None:
             timeout_keep_alive=75,  # longer than clients keep an idle connection, or they would meet a reset
             timeout_graceful_shutdown=config.drain_seconds,
         )
+        server = uvicorn.Server(settings)
         if threading.current_thread() is threading.main_thread():
             # uvicorn raises the signal again once it has drained, which would end the process as killed.
-            signal.signal(signal.SIGTERM, lambda *_: None)
+            signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen(settings.backlog)
         url = config.url(listener.getsockname()[1])
         log.info("Serving %s with %s at %s/v1", config.served_name, backend.name, url)
         try:
-            uvicorn.Server(settings).run([listener])
+            server.run([listener])
         except KeyboardInterrupt:
             pass
         finally:
