@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint gpu install
 
 demo: install
 	$(BIN)/python examples/python_topics.py output/demo-docs
@@ -15,6 +15,13 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Checks and times the GPU paths offline, with the Python that the machine already has.
+gpu: export PYTHONPATH := src
+gpu:
+	$(PYTHON) -m pytest -q tests/models/test_engine.py tests/train/test_devices.py tests/search/test_dense.py
+	$(PYTHON) benchmarks/engine.py --random minilm llama-1b
+	$(PYTHON) benchmarks/mining.py search
 
 install: .venv/installed
 

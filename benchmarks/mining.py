@@ -16,9 +16,7 @@ import torch
 from embedsmith.formats.sources import locate
 from embedsmith.formats.training import read_training_set
 from embedsmith.formats.writing import write_dataset
-from embedsmith.prepare.mine import MineConfig, mine
 from embedsmith.prepare.negatives import Rule, nearest_allowed
-from embedsmith.settings import DEFAULT_EMBEDDER
 from machine import matmul_rate
 
 CHECKED = 50
@@ -61,6 +59,8 @@ def search(arguments: argparse.Namespace, folder: Path) -> None:
 
 
 def whole(arguments: argparse.Namespace, folder: Path) -> None:
+    from embedsmith.prepare.mine import MineConfig, mine  # here, so that `search` needs no pydantic
+
     """Both sides load the model, embed everything and mine, with nothing cached. Imports are not timed."""
     from datasets import Dataset
     from sentence_transformers import SentenceTransformer
@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("--passages", type=int, default=200_000)
     parser.add_argument("--width", type=int, default=384)
     parser.add_argument("--negatives", type=int, default=20)
-    parser.add_argument("--model", default=DEFAULT_EMBEDDER)
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

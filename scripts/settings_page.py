@@ -14,8 +14,10 @@ over the file. Lists and maps are written as in YAML: `k_values=[1,10]`. An unkn
 `-d` prints the resolved settings and runs nothing.
 
 In `run`, a key goes to every stage that has it, and `finetune.num_epochs=1` (in a file, a `finetune:`
-section) goes to one. `-o OUT` sets `artifact_root`. A file may use `${other_key}`, `${oc.env:NAME,default}` and
-`defaults: [base.yaml]`."""
+section) goes to one. `-o OUT` sets `artifact_root`. A file may use `${other_key}`,
+`${oc.env:NAME,default}` and `defaults: [base.yaml]`.
+
+The `rerank` commands differ in two defaults: `artifact_root=output/rerank` and `hard_neg_margin=null`."""
 
 
 def page() -> str:

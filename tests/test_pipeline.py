@@ -152,6 +152,7 @@ def test_a_reranker_run(tmp_path, tiny_embedder, tiny_reranker, capsys):
         == 0
     )
     printed = capsys.readouterr().out
+    assert "reranking is not shown to pay" in printed
     assert "the retriever alone" in printed
     assert "of the relevant passages" in printed
     pairs = [("hive", text) for text in TEXTS]

@@ -31,6 +31,11 @@ STAGES = {
 }
 COMMANDS: dict[Kind, str] = {"embedder": "embed", "reranker": "rerank"}
 
+_DEFAULTS: dict[Kind, dict[str, Any]] = {
+    "embedder": {},
+    # A reranker has to learn to reject the retriever's very best candidates, which a margin would filter out.
+    "reranker": {"artifact_root": "output/rerank", "prep": {"hard_neg_margin": None}},
+}
 _RERANKER_ONLY = ("base_model", "pooling", "is_causal", "add_bos_token", "add_eos_token")
 
 
@@ -89,7 +94,7 @@ class Recipe:
     ) -> dict[str, Any]:
         """Each stage's validated settings: the profile or file, then `settings`."""
         _check_keys(settings, list(STAGES) if chained else stages)
-        layers: list[Mapping[str, Any]] = [{"artifact_root": f"output/{COMMANDS[self.kind]}"}]
+        layers: list[Mapping[str, Any]] = [_DEFAULTS[self.kind]]
         if (profile := nemotron.profile(str(config or "default"), self.kind)) is not None:
             layers += [profile, settings]
         elif "/" in str(config) or str(config).lower().endswith((".yaml", ".yml")):

@@ -126,6 +126,14 @@ def test_packs_hold_each_text_once_within_the_budget(lengths, budget, padded):
         assert len(pack) == 1 or (max(sizes) * len(sizes) if padded else sum(sizes)) <= budget
 
 
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=60), st.integers(1, 600), st.integers(2, 4))
+def test_packs_for_lanes_hold_each_text_once_and_overhang_by_one_at_most(lengths, budget, lanes):
+    packs = plan_packs(lengths, budget, False, lanes)
+    assert sorted(index for pack in packs for index in pack) == list(range(len(lengths)))
+    assert max(sum(lengths[index] for index in pack) for pack in packs) <= budget + max(lengths)
+
+
 def test_empty_inputs(tiny_embedder):
     embedder = Embedder.load(tiny_embedder)
     assert embedder.encode_queries([]).shape == (0, 32)

@@ -1,6 +1,7 @@
 """Batches, the loss, and gradients that do not depend on memory."""
 
 import random
+import threading
 from collections import Counter
 
 import numpy as np
@@ -65,6 +66,26 @@ def test_gradients_do_not_depend_on_memory(planned, tiny_reranker, mode):
         results.append(gradients(model, plan.batches(0), tokens))
     assert results[0][1].norm() > 0.01
     torch.testing.assert_close(results[0], results[1], atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("tokens", [10_000, 600])
+def test_packs_run_side_by_side_give_the_same_results_every_time(planned, tokens):
+    model, plan = planned(tiny.labelled_rows(60), passages_per_batch=60)
+    model.pack_tokens, texts = 200, tiny.texts(60)
+    expected = gradients(model, plan.batches(0), tokens), model.encode_passages(texts)
+    threads, used = torch.get_num_threads(), set()
+    model.network.register_forward_hook(lambda *_: used.add(threading.current_thread().name))
+    torch.set_num_threads(2)
+    try:
+        first, second = (
+            (gradients(model, plan.batches(0), tokens), model.encode_passages(texts)) for _ in "12"
+        )
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)
+    assert len(used) == 2
+    torch.testing.assert_close(first, expected, atol=2e-5, rtol=1e-3)
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
 
 
 def test_a_repeated_pass_draws_the_same_dropout(planned):

@@ -110,6 +110,8 @@ def test_layout_logs_and_pruning(run):
     assert (
         json.loads((folder / "LATEST" / "losses.json").read_text())["val_loss"] == validation[-1]["val_loss"]
     )
+    origin = json.loads((folder / "LATEST" / "origin.json").read_text())
+    assert (origin["torch"], origin["settings"]["seed"]) == (torch.__version__, 42)
     fields = {
         "step",
         "epoch",

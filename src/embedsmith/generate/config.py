@@ -80,7 +80,7 @@ class SdgConfig(StageSettings):
     """The LLM that writes questions. With no LLM and no endpoint named, queries are cut from the text."""
     qa_generation_provider: Provider | None = None
     """nvidia: the endpoint, which is NVIDIA's unless another is named. local: a Hugging Face model run in
-    this process. Default: the endpoint if one is named or the name starts with nvidia/, else local."""
+    this process. Default: the endpoint if one is named, else local."""
     artifact_extraction_model: str | None = None
     """Another LLM to list a text's concepts first. Default: the writer does so in the same call."""
     artifact_extraction_provider: Provider | None = None

@@ -61,8 +61,12 @@ def estimate_tokens(text: str) -> int:
 
 def choose_models(config: SdgConfig) -> Models:
     name = config.qa_generation_model or ""
-    remote = _named_url(config) or name.startswith("nvidia/")
-    place: Provider = config.qa_generation_provider or ("nvidia" if remote else "local")
+    place: Provider = config.qa_generation_provider or ("nvidia" if _named_url(config) else "local")
+    if name.startswith("nvidia/") and not config.qa_generation_provider and place == "local":
+        raise UserError(
+            f"'{name}' could be on NVIDIA's hosted service or on the Hub. Set qa_generation_provider=nvidia "
+            "to send the documents to NVIDIA, or qa_generation_provider=local to run it here."
+        )
 
     def model(name: str, provider: Provider | None) -> Model:
         if (provider or place) == "nvidia":

@@ -18,6 +18,7 @@ from embedsmith.errors import UserError
 from embedsmith.models.backbone import load_backbone
 from embedsmith.models.device import compute_dtype, pack_budget, pick_device
 from embedsmith.models.folder import add_older_keys, folder_kind, write_spec
+from embedsmith.models.lanes import count_lanes, in_lanes
 from embedsmith.models.network import Network
 from embedsmith.models.packing import plan_packs
 from embedsmith.models.source import resolve_model
@@ -141,11 +142,18 @@ class TextModel:
         """The network's output for tokenized texts, in their order, on its device."""
         network = self.network
         result = torch.empty(len(texts), self.dimension, device=network.device)
-        packs = plan_packs([len(text.ids) for text in texts], self.pack_tokens, not network.packed)
+        lengths = [len(text.ids) for text in texts]
+        lanes = count_lanes(network.device, sum(lengths))
+        packs = plan_packs(lengths, self.pack_tokens, not network.packed, lanes)
+
+        @torch.inference_mode()
+        def forward(indices: list[int]) -> torch.Tensor:
+            return network(network.pack([texts[index] for index in indices]))
+
         outputs = []
-        for indices in packs:
-            outputs.append(network(network.pack([texts[index] for index in indices])))
-            advance(len(indices))
+        for output in in_lanes(forward, packs, lanes if len(packs) >= lanes else 1):
+            outputs.append(output)
+            advance(len(output))
         if outputs:
             result[[index for indices in packs for index in indices]] = torch.cat(outputs)
         return result

@@ -1,5 +1,6 @@
 """Tokenized texts to the tensors of one forward pass, under a token budget."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,11 +22,20 @@ class Pack:
     slots: Tensor | None = None  # packed only: each token's place in the flattened `pooled`
 
 
-def plan_packs(lengths: Sequence[int], budget: int, padded: bool) -> list[list[int]]:
-    """Group texts, longest first, into passes of at most `budget` tokens. A longer text goes alone."""
+def plan_packs(lengths: Sequence[int], budget: int, padded: bool, lanes: int = 1) -> list[list[int]]:
+    """Group texts, longest first, into passes of at most `budget` tokens. A longer text goes alone.
+
+    For several `lanes`, packs are of even size and give each lane as many, though one text may overhang.
+    """
+    order = np.argsort(-np.asarray(lengths), kind="stable")
+    if lanes > 1 and not padded:
+        sizes = np.asarray(lengths)[order]
+        count = math.ceil(sizes.sum() / budget / lanes) * lanes
+        places = (sizes.cumsum() - sizes / 2) * count // sizes.sum()
+        return [pack.tolist() for pack in np.split(order, np.flatnonzero(np.diff(places)) + 1)]
     packs: list[list[int]] = []
     used = longest = 0
-    for index in np.argsort(-np.asarray(lengths), kind="stable").tolist():
+    for index in order.tolist():
         cost = longest if padded else lengths[index]
         wasteful = padded and used > budget / 4 and lengths[index] < longest * (1 - 2 * _MOST_PADDING)
         if not packs or used + cost > budget or wasteful:

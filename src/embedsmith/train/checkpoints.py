@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from embedsmith.artifacts import STATE_DIR, atomic, write_json
+from embedsmith.artifacts import STATE_DIR, atomic, fingerprint, write_json
 from embedsmith.errors import UserError
 from embedsmith.models.source import follow_pointers, read_json
 
@@ -22,10 +22,10 @@ _POINTERS = ("LATEST", "LOWEST_VAL")
 
 
 class Checkpoints:
-    """`run` is the fingerprint of all that decides the trained weights."""
+    """`origin` holds all that decides the trained weights, so its fingerprint tells runs apart."""
 
-    def __init__(self, folder: Path, run: str, keep: int | None = None) -> None:
-        self.folder, self.run, self.keep = folder, run, keep
+    def __init__(self, folder: Path, origin: dict[str, Any], keep: int | None = None) -> None:
+        self.folder, self.origin, self.run, self.keep = folder, origin, fingerprint(origin), keep
         self._marker = folder / STATE_DIR / "run.json"
 
     def open(self, restore_from: str | None, replace: bool) -> Path | None:

@@ -90,7 +90,8 @@ class TrainConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
     learning_rate: PositiveFloat | None = None
     """The peak learning rate. Default: chosen from the model's width and the kind of batch."""
     embedding_lr_factor: PositiveFloat | None = None
-    """The word embeddings' learning rate over the others'. Default: 20 for small embedders, else 1."""
+    """The word embeddings' learning rate over the others'. Default: for a small embedder 20, or 60 with
+    cut-out queries; 1 in groups and for other models."""
     lr_warmup_steps: NonNegativeInt | None = 5
     """Steps in which the learning rate rises. null: a tenth of the run, at most 1000."""
     lr_decay_style: Literal["linear", "cosine", "constant", "inverse-square-root"] = "linear"

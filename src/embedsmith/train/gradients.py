@@ -4,19 +4,25 @@ The ranks share out the texts by tokens, and all compute the same loss from the 
 activations do not fit is run without them, and again once the gradient of its outputs is known.
 """
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from embedsmith import distributed
+from embedsmith.models.lanes import count_lanes, in_lanes
 from embedsmith.models.model import TextModel
 from embedsmith.models.packing import plan_packs
 from embedsmith.train.batch import Batch
 
-_CPU_ACTIVATION_BYTES = 3 << 30
+_MOST_CPU_ACTIVATION_BYTES = 8 << 30
+_MOST_WEIGHTS_IN_LANES = 400_000_000  # each lane holds gradients of its own
 
 
 @dataclass
@@ -28,31 +34,49 @@ class Runner:
 
     def backward(self, batch: Batch, seed: int = 0) -> tuple[Tensor, Tensor]:
         """Add this rank's part of the gradients. Returns the weighted loss and accuracy."""
-        packs, kept = self._packs(batch)
-        results = [self._pass(batch, packs, index, seed, index >= kept) for index in range(len(packs))]
+        packs, kept, lanes = self._packs(batch)
+        results = self._forward(batch, packs, seed, kept, lanes)
         outputs = self._joined(batch, packs, results).requires_grad_()
         logits = batch.logits(outputs)
         weight = batch.weight.to(outputs.device)
         loss = batch.losses(logits) @ weight
         (upstream,) = torch.autograd.grad(loss, outputs)
-        for index in reversed(range(len(packs))):
-            result = results.pop() if index >= kept else self._pass(batch, packs, index, seed, True)
-            result.backward(upstream[packs[index]] if packs[index] else torch.zeros_like(result))
+        weights = [weight for weight in self.model.network.parameters() if weight.requires_grad]
+
+        def backward(index: int) -> Sequence[Tensor | None]:
+            result = results[index] if index >= kept else self._pass(batch, packs, index, seed, True)
+            direction = upstream[packs[index]] if packs[index] else torch.zeros_like(result)
+            if lanes > 1:
+                return torch.autograd.grad(result, weights, direction, allow_unused=True)
+            result.backward(direction)
+            return ()
+
+        # The lanes' gradients are added here, in a fixed order, so that a run repeats bit for bit.
+        for gradients in in_lanes(backward, reversed(range(len(packs))), lanes):
+            for each, gradient in zip(weights, gradients, strict=False):
+                if gradient is not None:
+                    each.grad = gradient.to_dense() if each.grad is None else each.grad.add_(gradient)
         return loss.detach(), (batch.ranks(logits) == 1).float() @ weight
 
     @torch.no_grad()
     def logits(self, batch: Batch) -> Tensor:
-        packs, _ = self._packs(batch)
-        results = [self._pass(batch, packs, index, 0, False) for index in range(len(packs))]
-        return batch.logits(self._joined(batch, packs, results))
+        packs, _, lanes = self._packs(batch)
+        return batch.logits(self._joined(batch, packs, self._forward(batch, packs, 0, len(packs), lanes)))
 
-    def _packs(self, batch: Batch) -> tuple[list[list[int]], int]:
-        """This rank's packs, and the first whose activations are kept. An empty pack only keeps step."""
+    def _packs(self, batch: Batch) -> tuple[list[list[int]], int, int]:
+        """This rank's packs, the first whose activations are kept, and how many run at once.
+
+        An empty pack only keeps step with the other ranks.
+        """
+        network = self.model.network
         lengths = [len(text.ids) for text in batch.texts]
-        budget = min(self.model.pack_tokens, self.tokens_in_memory)
+        lanes = count_lanes(network.device, min(sum(lengths) // distributed.size(), self.tokens_in_memory))
+        if self.lockstep or self.random or self._trained_weights > _MOST_WEIGHTS_IN_LANES:
+            lanes = 1
+        budget = min(self.model.pack_tokens, self.tokens_in_memory // lanes)
         plans = []
         for share in balance(lengths, distributed.size()):
-            packs = plan_packs([lengths[index] for index in share], budget, not self.model.network.packed)
+            packs = plan_packs([lengths[index] for index in share], budget, not network.packed, lanes)
             plans.append([[share[index] for index in pack] for pack in packs])
         mine = plans[distributed.rank()]
         plans = plans if self.lockstep else [mine]
@@ -61,7 +85,19 @@ class Runner:
             tokens = [sum(lengths[index] for index in pack) for pack in packs]
             sizes[: len(packs)] = np.maximum(sizes[: len(packs)], tokens)
         fitting = max(1, int((sizes[::-1].cumsum() <= self.tokens_in_memory).sum()))
-        return mine + [[]] * (len(sizes) - len(mine)), len(sizes) - fitting
+        return mine + [[]] * (len(sizes) - len(mine)), len(sizes) - fitting, lanes
+
+    @cached_property
+    def _trained_weights(self) -> int:
+        return sum(weight.numel() for weight in self.model.network.parameters() if weight.requires_grad)
+
+    def _forward(
+        self, batch: Batch, packs: list[list[int]], seed: int, kept: int, lanes: int
+    ) -> list[Tensor]:
+        indices = range(len(packs))
+        return list(
+            in_lanes(lambda index: self._pass(batch, packs, index, seed, index >= kept), indices, lanes)
+        )
 
     def _pass(self, batch: Batch, packs: list[list[int]], index: int, seed: int, keep: bool) -> Tensor:
         network = self.model.network
@@ -104,6 +140,8 @@ def tokens_that_fit(model: TextModel, checkpointing: bool, sharded: bool) -> int
         )
         per_layer = 44 * network.width + 6 * inner
     else:
-        room, per_layer = _CPU_ACTIVATION_BYTES, 4 * (12 * network.width + 3 * inner)
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        room = min(_MOST_CPU_ACTIVATION_BYTES, psutil.virtual_memory().total / 4 / neighbours)
+        per_layer = 4 * (12 * network.width + 3 * inner)
     per_token = 2 * per_layer + layers * 4 * network.width if checkpointing else layers * per_layer
     return min(distributed.gather(max(512, int(room / per_token))))

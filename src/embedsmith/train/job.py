@@ -85,7 +85,7 @@ def run_training(
             betas=config.adam_betas,
             eps=config.adam_eps,
             max_grad_norm=config.max_grad_norm,
-            embedding_lr_factor=recipe.embedding_lr_factor(config, model),
+            embedding_lr_factor=recipe.embedding_lr_factor(config, data, model),
         )
         total = min(len(plan), config.max_steps or len(plan))
         steps = range(_restore(optimizer, start) if start else 0, total)

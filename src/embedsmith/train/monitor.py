@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from embedsmith import distributed
+from embedsmith.artifacts import write_json
 from embedsmith.errors import UserError
 from embedsmith.models.model import TextModel
 from embedsmith.train import lora
@@ -27,7 +29,7 @@ class Snapshot:
     """A plain copy of the model on the CPU, from which checkpoints are written while training goes on."""
 
     def __init__(self, model: TextModel, adapter: Any) -> None:
-        self._model, self._adapter = model, adapter
+        self._model, self._adapter, self.base_folder = model, adapter, model.folder
 
     def save(self, state: dict[str, Tensor], folder: Path) -> None:
         """Write the model with the weights of an optimizer's `state`: `consolidated/`, and any adapter."""
@@ -115,6 +117,9 @@ class Monitor:
         (folder / STATE_FILE).parent.mkdir(parents=True)
         save_file(state, folder / STATE_FILE)
         self._snapshot.save(state, folder / "model")
+        versions = {name: version(name) for name in ("torch", "transformers", "tokenizers")}
+        source = {"base_model_folder": self._snapshot.base_folder}  # a Hub model's ends in its revision
+        write_json(folder / "origin.json", self._checkpoints.origin | source | versions)
         settings = self._config.model_dump(mode="json", exclude={"wandb"})
         (folder / "config.yaml").write_text(yaml.safe_dump(settings, allow_unicode=True), encoding="utf-8")
 

@@ -84,10 +84,11 @@ def schedule(config: TrainConfig, model: TextModel, steps: int) -> Schedule:
     )
 
 
-def embedding_lr_factor(config: TrainConfig, model: TextModel) -> float:
+def embedding_lr_factor(config: TrainConfig, data: TrainingSet, model: TextModel) -> float:
     """Each word is seen seldom, so its embedding needs larger steps to learn the domain's terms."""
-    tuned = config.kind == "embedder" and not config.grouped and model.network.width <= _SMALL_WIDTH
-    return config.embedding_lr_factor or (60 if tuned else 1)
+    if config.kind == "reranker" or config.grouped or model.network.width > _SMALL_WIDTH:
+        return config.embedding_lr_factor or 1
+    return config.embedding_lr_factor or (60 if any(q.origin == "cutout" for q in data.questions) else 20)
 
 
 def _examples(config: TrainConfig, data: TrainingSet, model: TextModel) -> Examples:

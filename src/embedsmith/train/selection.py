@@ -17,7 +17,7 @@ def select(config: "FinetuneConfig", tuned: Path, dev: Collection) -> Summary:
     searcher = Searcher(dev, config, 10)
     if config.kind == "reranker":
         prefixes = config.model_dump(include={"query_prefix", "passage_prefix"})
-        searcher.freeze_candidates(config.retrieval_model, config.top_k, prefixes)
+        candidates = searcher.freeze_candidates(config.retrieval_model, config.top_k, prefixes)
     runs = searcher.run(config.model, {**config.model_changes(), "new_head": True}), searcher.run(tuned, {})
     before, after = (per_query(run, dev.qrels, [10])["NDCG@10"] for run in runs)
     change = compare(before, after)
@@ -30,5 +30,10 @@ def select(config: "FinetuneConfig", tuned: Path, dev: Collection) -> Summary:
     else:
         why = "a gain that could be chance" if change.delta > 0 else "no gain"
         verdict = f"The base model is kept, as tuning did not win: {scores}, {why}."
+    if config.kind == "reranker":
+        alone = per_query(candidates, dev.qrels, [10])["NDCG@10"]
+        helps = compare(alone, after if wins else before).p_no_gain <= 1 - config.min_confidence
+        advice = "reranking pays" if helps else "reranking is not shown to pay"
+        verdict += f" The retriever alone has {alone.mean():.3f} there, so {advice}."
     dev_scores = {"base": float(before.mean()), "finetuned": float(after.mean()), **change._asdict()}
     return {"selected": "finetuned" if wins else "base", "verdict": verdict, "dev": dev_scores}

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import Field, PositiveInt
 
 from embedsmith import distributed
-from embedsmith.artifacts import Output, Summary, fingerprint
+from embedsmith.artifacts import Output, Summary
 from embedsmith.errors import UserError
 from embedsmith.formats.training import read_training_set, source_digest
 from embedsmith.models.source import model_digest, resolve_model
@@ -59,7 +59,8 @@ def finetune(config: FinetuneConfig, before_training: Callable[[], None] = lambd
         raise UserError(f"There is no training data at {sources}. Run prep, or set train_data_path.")
     if not config.save_checkpoints:
         raise UserError("finetune takes its model from the last checkpoint. Leave save_checkpoints on.")
-    if layout.model.exists() and resolve_model(config.model).resolve().is_relative_to(layout.root.resolve()):
+    base = resolve_model(config.model).resolve()
+    if base == layout.model.resolve() or base.is_relative_to(layout.checkpoints.resolve()):
         raise UserError(
             f"This run would replace its own base model in {layout.root}. Choose another output folder."
         )
@@ -112,13 +113,12 @@ def finetune(config: FinetuneConfig, before_training: Callable[[], None] = lambd
 
 
 def _checkpoints(config: TrainConfig, sources: Sources, held_out: object = None) -> Checkpoints:
-    run = fingerprint(
-        [
-            __version__,
-            config.mathematics(),
-            model_digest(config.model),
-            source_digest(plain(sources)),
-            held_out,
-        ]
-    )
-    return Checkpoints(config.checkpoint_dir or config.layout.checkpoints, run, config.max_recent_checkpoints)
+    origin = {
+        "embedsmith": __version__,
+        "settings": config.mathematics(),
+        "base_model_digest": model_digest(config.model),
+        "data_digest": source_digest(plain(sources)),
+        "held_out_digest": held_out,
+    }
+    folder = config.checkpoint_dir or config.layout.checkpoints
+    return Checkpoints(folder, origin, config.max_recent_checkpoints)

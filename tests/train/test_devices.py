@@ -1,0 +1,41 @@
+"""The loop on each device, with only the libraries that an offline GPU machine has."""
+
+import pytest
+import torch
+
+import tiny
+from embedsmith.models.embedder import Embedder
+from embedsmith.models.reranker import Reranker
+from embedsmith.records import Question, TrainingSet
+from embedsmith.train import lora
+from embedsmith.train.by_group import Grouping, by_group
+from embedsmith.train.examples import Examples
+from embedsmith.train.gradients import Runner, tokens_that_fit
+from embedsmith.train.loop import update
+from embedsmith.train.optimizer import Optimizer
+
+GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("family", ["bert", "llama"])
+@pytest.mark.parametrize("kind", [Embedder, Reranker])
+@pytest.mark.parametrize("adapter", [False, True])
+def test_the_loss_falls_and_the_weights_stay_fp32(tiny_model, device, family, kind, adapter):
+    model = kind.load(tiny_model(family), device, trainable=True)
+    if adapter:
+        lora.add_adapter(model, dim=4, alpha=16)
+    rows = tiny.labelled_rows(8)
+    questions = [Question("", row["query"], row["pos_doc"], row["neg_doc"]) for row in rows]
+    data = TrainingSet({text: text for row in rows for text in row["pos_doc"]}, questions)
+    grouping = Grouping(8, 3, 0.05 if kind is Embedder else 1.0)
+    batches = by_group(Examples(data, model.tokenizer), range(8), grouping, epochs=1, seed=0).make_epoch(0)[
+        0
+    ]()
+
+    assert tokens_that_fit(model, checkpointing=False, sharded=False) > 10_000
+    runner, optimizer = Runner(model, 100), Optimizer(model.network)  # so that some packs are run twice
+    losses = [update(runner, optimizer, batches, 3e-3)["loss"] for _ in range(12)]
+    assert losses[-1] < 0.8 * losses[0]
+    assert model.network.packed
+    assert {weight.dtype for weight in model.network.parameters()} == {torch.float32}
