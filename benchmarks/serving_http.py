@@ -77,23 +77,26 @@ async def ask(port, request, leave_after=None):
         writer.close()
 
 
-def drive(port, traffic, requests, clients):
-    """Texts a second, and each request's seconds."""
+def drive(port, traffic, requests, clients, rate=None):
+    """Texts a second, and each request's seconds. With a `rate` of texts, requests arrive at random times."""
     pending, times = enumerate(traffic.encode(*request) for request in requests), np.zeros(len(requests))
+    total = sum(len(texts) for _, texts in requests)
+    arrivals = np.sort(np.random.default_rng(0).random(len(requests))) * (total / rate if rate else 0)
 
     async def client():
         for index, request in pending:
-            start = time.perf_counter()
+            await asyncio.sleep(start + arrivals[index] - time.perf_counter())
+            sent = time.perf_counter()
             status, body = await ask(port, request)
             assert status == 200, body[:500]
-            times[index] = time.perf_counter() - start
+            times[index] = time.perf_counter() - sent
 
     async def everyone():
         await asyncio.gather(*(client() for _ in range(clients)))
 
     start = time.perf_counter()
     asyncio.run(everyone())
-    return sum(len(texts) for _, texts in requests) / (time.perf_counter() - start), times
+    return total / (time.perf_counter() - start), times
 
 
 @contextmanager
@@ -137,6 +140,17 @@ def our_server(work, traffic, *settings):
     ]
 
 
+def show(title, results, small):
+    print(f"{title:48}texts/s   ours is   p99 ms   small: p50 ms   p99 ms")
+    for name, (rate, times) in results.items():
+        slowest, (middle, tail) = (
+            1000 * np.percentile(times, 99),
+            1000 * np.percentile(times[small], [50, 99]),
+        )
+        ratio = results["embedsmith"][0] / rate
+        print(f"{name:48}{rate:7.1f}{ratio:9.2f}x{slowest:9.0f}{middle:16.0f}{tail:9.0f}")
+
+
 def compare(arguments, traffic):
     work = arguments.work.resolve()
     commands = {"embedsmith": our_server(work, traffic)}
@@ -167,13 +181,15 @@ def compare(arguments, traffic):
         for process, port in servers.values():
             wait(process, port)
             drive(port, traffic, mixed[:2], 2)
-        print(f"{'mixed traffic':48}texts/s   ours is   p99 ms   small: p50 ms   p99 ms")
-        best = None
-        for name, (_, port) in servers.items():
-            rate, times = drive(port, traffic, mixed, CLIENTS)
-            best, (middle, tail) = best or rate, 1000 * np.percentile(times[small], [50, 99])
-            slowest = 1000 * np.percentile(times, 99)
-            print(f"{name:48}{rate:7.1f}{best / rate:9.2f}x{slowest:9.0f}{middle:16.0f}{tail:9.0f}")
+        full = {name: drive(port, traffic, mixed, CLIENTS) for name, (_, port) in servers.items()}
+        show(f"{CLIENTS} clients", full, small)
+        # A client that waits offers a faster server more work, so latency is compared at one load as well.
+        rival = max(list(full)[1:] or full, key=lambda name: full[name][0])
+        load = 0.8 * full[rival][0]
+        paced = {
+            name: drive(servers[name][1], traffic, mixed, len(mixed), load) for name in ("embedsmith", rival)
+        }
+        show(f"{load:.0f} texts/s offered", paced, small)
 
         query, texts, run = traffic.queries[0], traffic.passages[:128], InProcess(work)
         items = [(query, text) for text in texts] if traffic.reranks else texts
@@ -247,7 +263,6 @@ if __name__ == "__main__":
         nargs="+",
         default=[
             "model:8",
-            "peer-model_int8:1",
             "peer-model_int8:4",
             "peer-model_O3_int8:1",
             "peer-model_O3_int8:4",

@@ -113,6 +113,10 @@ def fastembed(work, load):
         "cache_dir": str(work / "cache"),
         "local_files_only": True,
     }
+    # fastembed would cut texts at a max_length that is left over in some tokenizers' settings.
+    settings = json.loads((work / "peer/tokenizer_config.json").read_bytes())
+    settings["max_length"] = settings["model_max_length"]
+    (work / "peer/tokenizer_config.json").write_text(json.dumps(settings))
     if load["kind"] == "embedder":
         shutil.copyfile(work / "peer/onnx/model_O3.onnx", work / "peer/model.onnx")
         model = TextEmbedding("sentence-transformers/all-MiniLM-L6-v2", **options)

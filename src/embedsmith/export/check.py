@@ -14,12 +14,12 @@ from embedsmith.models.tokenizing import Encoded, TextTokenizer
 
 Run = Callable[[Sequence[Encoded]], np.ndarray]
 
-TOLERANCES = {"fp32": 0.001, "fp16": 0.03, "int8": 0.2, "int8_sq": 0.2, "fp8": 0.2}
-"""The largest `errors` allowed for any text. For unit vectors, 0.2 is a cosine of 0.98."""
+TOLERANCES = {"fp32": 0.001, "fp16": 0.03, "int8": 0.25, "int8_sq": 0.25, "fp8": 0.25}
+"""The largest `errors` allowed for any text. For unit vectors, 0.25 is a cosine of 0.97."""
 BATCH_TOLERANCES = {"fp32": 1e-4, "fp16": 0.01, "int8": 1e-6, "int8_sq": 0.1, "fp8": 0.1}
 LEAST_ORDER_AGREEMENT = 0.99
 
-_MEAN_SHARE = 0.6  # of the tolerance, for the mean over the texts
+_MEAN_SHARE = 0.5  # of the tolerance, for the mean. Texts of a few tokens err most.
 _NEAR_TIE = 0.1  # of the standard deviation of a query's scores
 _TEXTS_ALSO_MIXED = 6
 

@@ -63,13 +63,15 @@ def calibrate(traced: ir.Model, texts: Sequence[Encoded], scratch: Path) -> Peak
     return {name: np.max(each, axis=0) for name, each in zip(names, zip(*seen, strict=True), strict=True)}
 
 
-def _smoothing(peaks: np.ndarray) -> np.ndarray:
+def _smoothing(peaks: np.ndarray, layers: Sequence[Linear]) -> np.ndarray:
     """What to divide each input channel by, and multiply its weights by, as in SmoothQuant.
 
-    A few channels are far larger than the rest, and would use up the 8 bits alone. Inputs and weights each
-    take half of that excess. Ordinary channels are left alone, which loses less than evening out all.
+    A few channels are far larger than the rest, and would use up the 8 bits alone. The weights take half of
+    that excess, and more of it in a layer that narrows, whose input is sparse. Ordinary channels are left
+    alone, which loses less than evening out all.
     """
-    return np.sqrt(np.maximum(peaks / max(np.median(peaks), 1e-6), 1)).astype(np.float32)
+    share = 0.8 if len(peaks) > sum(layer.weights.shape[1] for layer in layers) else 0.5
+    return (np.maximum(peaks / max(np.median(peaks), 1e-6), 1) ** share).astype(np.float32)
 
 
 def _rounded(weights: np.ndarray, largest: float, fp8: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -82,7 +84,7 @@ def _rounded(weights: np.ndarray, largest: float, fp8: bool = False) -> tuple[np
 def to_cpu_int8(model: ir.Model, peaks: Peaks, kept: Sequence[str] = ()) -> None:
     """int8 products for ONNX Runtime on a CPU. The inputs' scale is found anew for each text."""
     for states, layers in _linears(model, kept).items():
-        factors = _smoothing(peaks[str(states.name)])
+        factors = _smoothing(peaks[str(states.name)], layers)
         op = Writer(model.graph, layers[0].node)
         steps, scale, zero = op.node("DynamicQuantizeLinear", op.Mul(states, 1 / factors), outputs=3).outputs
         for layer in layers:
@@ -99,7 +101,7 @@ def to_calibrated(model: ir.Model, peaks: Peaks, fp8: bool, kept: Sequence[str] 
     headroom = 2 if fp8 else 1.2  # for values beyond those seen; it costs a floating format next to nothing
     for states, layers in _linears(model, kept).items():
         seen, op = peaks[str(states.name)], Writer(model.graph, layers[0].node)
-        factors = np.ones_like(seen) if fp8 else _smoothing(seen)
+        factors = np.ones_like(seen) if fp8 else _smoothing(seen, layers)
         scale = op.constant(float(max((seen / factors).max(), 1e-6) * headroom / largest))
         zero = op.constant(np.zeros((), kind))
         smooth = states if fp8 else op.Mul(states, 1 / factors)

@@ -102,7 +102,7 @@ def _read_modules(folder: Path) -> dict[str, Any]:
         elif name != "Transformer" or module["path"]:
             raise UserError(
                 f"{folder / 'modules.json'} lists a {name} module in '{module['path']}', which embedsmith "
-                "cannot run. Use a model made of a Transformer, then Pooling, plain Dense layers and Normalize."
+                "cannot run. Use a model of a Transformer, then Pooling, plain Dense layers and Normalize."
             )
     return values
 

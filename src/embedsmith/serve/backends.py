@@ -25,9 +25,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+Run = Callable[[Sequence[Encoded]], np.ndarray]
+
 _CPU_VARIANTS = ("int8", "fp32")
 _TORCH_TOLERANCES = {"cpu": 0.001, "cuda": 0.15}  # a GPU computes in bf16
 _CPU_BATCH_TOKENS = 64
+_THREADS_FOR_A_LONE_TEXT = 4
 _LEAST_TOKENS_A_SECOND = 1000  # for one text, so that a query takes some 20 ms at most
 
 
@@ -36,7 +39,7 @@ class Backend:
     name: str
     tokenizer: TextTokenizer
     dimension: int
-    run: Callable[[Sequence[Encoded]], np.ndarray]
+    run: Run
     batch_tokens: int
     workers: int = 1  # the calls of `run` that may be under way at once
     on_gpu: bool = False
@@ -153,11 +156,30 @@ def _load(name: str, config: "DeployConfig", found: Found, manifest: Manifest | 
         return Backend(
             f"tensorrt-{variant.precision}", tokenizer, manifest.dimension, engine.run, tokens, 1, True
         )
-    # A core for each text has no waiting between threads. A large model needs several to answer in time.
-    available = config.threads or cores()
-    workers = max(1, available // math.ceil(_LEAST_TOKENS_A_SECOND / max(variant.tokens_per_second, 1)))
-    runner = OnnxRunner(path, tokenizer.pad_id, threads=max(1, available - workers + 1))
-    return Backend(f"onnx-{name}", tokenizer, manifest.dimension, runner.run, _CPU_BATCH_TOKENS, workers)
+    run, workers = _share_cores(path, tokenizer.pad_id, config.threads or cores(), variant.tokens_per_second)
+    return Backend(f"onnx-{name}", tokenizer, manifest.dimension, run, _CPU_BATCH_TOKENS, workers)
+
+
+def _share_cores(path: Path, pad_id: int, available: int, tokens_per_second: float) -> tuple[Run, int]:
+    """A core for each text gives the most texts a second, as no thread waits for another.
+
+    A slow model needs several cores to answer in time, and a text that comes alone may as well have more.
+    """
+    workers = max(1, available // math.ceil(_LEAST_TOKENS_A_SECOND / max(tokens_per_second, 1)))
+    shared = OnnxRunner(path, pad_id, threads=available - workers + 1)
+    if available == 1 or workers < available:
+        return shared.run, workers
+    wide = OnnxRunner(path, pad_id, threads=min(available, _THREADS_FOR_A_LONE_TEXT))
+    calls: list[None] = []
+
+    def run(texts: Sequence[Encoded]) -> np.ndarray:
+        calls.append(None)  # a count that threads can change safely
+        try:
+            return (wide if len(calls) == 1 else shared).run(texts)
+        finally:
+            calls.pop()
+
+    return run, workers
 
 
 def _load_torch(folder: Path, config: "DeployConfig") -> Backend:
