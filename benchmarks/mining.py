@@ -59,12 +59,13 @@ def search(arguments: argparse.Namespace, folder: Path) -> None:
 
 
 def whole(arguments: argparse.Namespace, folder: Path) -> None:
-    from embedsmith.prepare.mine import MineConfig, mine  # here, so that `search` needs no pydantic
 
     """Both sides load the model, embed everything and mine, with nothing cached. Imports are not timed."""
     from datasets import Dataset
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.util import mine_hard_negatives
+
+    from embedsmith.prepare.mine import MineConfig, mine  # here, so that `search` needs no pydantic
 
     dataset = locate(arguments.data).read()
     [corpus] = dataset.corpora.values()
