@@ -186,7 +186,7 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--passages", type=int, help="to encode; default 160 on a CPU, 8192 on a GPU")
     parser.add_argument("--queries", type=int, default=16, help="in a training step")
-    parser.add_argument("--repeats", type=int, default=2, help="the best time counts")
+    parser.add_argument("--repeats", type=int, default=3, help="the best time counts")
     arguments = parser.parse_args()
 
     device, texts = pick_device(arguments.device), read_passages(arguments.corpus)

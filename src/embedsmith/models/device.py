@@ -32,4 +32,4 @@ def autocast(device: torch.device, enabled: bool = True) -> AbstractContextManag
 
 def pack_budget(device: torch.device, width: int) -> int:
     """Tokens in one forward pass: few enough for a CPU's cache, enough to fill a GPU."""
-    return 1280 if device.type == "cpu" else min(65536, max(4096, 2**25 // width))
+    return 1664 if device.type == "cpu" else min(65536, max(4096, 2**25 // width))
