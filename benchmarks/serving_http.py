@@ -4,7 +4,9 @@
     python benchmarks/serving_http.py soak WORK --seconds 600
 
 Mixed traffic is a fixed list of requests that eight clients work through: four in five are small (a query,
-or two passages to rerank) and the fifth has 16 passages.
+or two passages to rerank) and the fifth has 16 passages. infinity-emb 0.0.78 needs transformers<4.49 and
+optimum<2, and for ONNX two one-line patches: optimum's import of torch.onnx.symbolic_opset14, which has
+moved, and the `file_name` that Infinity passes, which must be a bare name.
 """
 
 import argparse

@@ -151,6 +151,7 @@ def test_a_graph_that_reads_padding_fails_and_replaces_nothing(tmp_path, monkeyp
 
     def without_mask(model, half):
         for node in graphs.attention_nodes(model):
+            node.attributes.pop("masks_only_padding")
             node.replace_input_with(3, graphs.Writer(model.graph).constant(0.0))
         lower(model, half)
 

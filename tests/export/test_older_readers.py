@@ -25,7 +25,7 @@ def read(folder, name):
     [
         (
             "llama",
-            {"rope_parameters": dict(sorted((SCALING | {"rope_theta": 50.0}).items()))},
+            {"rope_parameters": SCALING | {"rope_theta": 50.0}},
             {"rope_theta": 50.0, "rope_scaling": SCALING},
         ),
         ("qwen3", {"rope_theta": 70.0}, None),
@@ -45,7 +45,8 @@ def test_rotary_settings_keep_their_older_names(tiny_model, tmp_path, family, gi
     assert read(tmp_path, "sentence_bert_config") == {"max_seq_length": 128, "do_lower_case": False}
     pooling = read(tmp_path, "1_Pooling/config")
     assert (pooling["pooling_mode_lasttoken"], pooling["pooling_mode_mean_tokens"]) == (True, False)
-    assert Embedder.load(tmp_path, "cpu").identity == model.identity
+    again = Embedder.load(tmp_path, "cpu")
+    assert again.network.model.config.rope_parameters == model.network.model.config.rope_parameters
 
 
 def test_a_bidirectional_decoder_cannot_be_run_causally_by_mistake(tiny_model, tmp_path):

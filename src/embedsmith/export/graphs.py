@@ -105,8 +105,12 @@ def finish_one_token(model: ir.Model, position: int) -> None:
 
 def lower_attention(model: ir.Model, half: bool = False) -> None:
     """Attention in standard operators."""
+    real, padding = next(value for value in model.graph.inputs if value.name == "attention_mask"), None
     for node in attention_nodes(model):
         op, (*states, mask) = Writer(model.graph, node), node.inputs
+        if node.attributes.get_int("masks_only_padding"):  # one row for each text, in place of a square
+            padding = padding or op.Mul(op.Sub(op.Cast(real, to=ir.DataType.FLOAT), 1.0), 1e30)
+            mask = op.Unsqueeze(padding, [1, 2])
         scale = np.array(node.attributes.get_float("scale"), np.float16 if half else np.float32)
         if half:  # the mask's lowest fp32 number would become infinite, and a padded row's softmax NaN
             mask = op.Cast(op.Max(mask, -3e4), to=ir.DataType.FLOAT16)

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import logging
-import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -73,12 +72,22 @@ def trace(model: TextModel, opset: int) -> ir.Model:
         second = model.dimension if value.is_graph_output() else "seq_length"
         value.shape = ir.Shape(["batch_size", second][: len(value.shape)])
     for node in traced.graph:  # torch records stack traces, which hold the paths of this machine
-        scopes = re.findall(r"'(.*?)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
-        node.name = "/".join([*scopes[-2:-1], str(node.name)])
         node.metadata_props.clear()
     traced.graph.metadata_props.clear()
     tidy(traced)
+    _name_linears(traced, network)
     return traced
+
+
+def _name_linears(traced: ir.Model, network: Network) -> None:
+    """Tracing loses the layers' names, by which users keep some in fp32. Their weights tell them apart."""
+    layers = ((name, layer) for name, layer in network.named_modules() if isinstance(layer, nn.Linear))
+    names = {layer.weight[0].detach().numpy().tobytes(): name for name, layer in layers}
+    for node in traced.graph:
+        weights = node.inputs[1] if node.op_type == "MatMul" else None
+        if weights is not None and weights.const_value is not None:
+            name = names.get(weights.const_value.numpy()[..., 0].tobytes(), "")
+            node.name = f"{name}/{node.name}"
 
 
 def _attention(

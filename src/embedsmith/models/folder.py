@@ -193,6 +193,7 @@ def add_older_keys(folder: Path, spec: ModelSpec) -> None:
         scaling = {key: value for key, value in whole.items() if key != "rope_theta"}
         older |= {
             "rope_theta": whole["rope_theta"],
+            "partial_rotary_factor": whole.get("partial_rotary_factor"),
             "rope_local_base_freq": local.get("rope_theta"),
             "rope_scaling": scaling if scaling.get("rope_type", "default") != "default" else None,
         }
