@@ -4,9 +4,9 @@ import json
 import math
 import re
 
-import tiny
 import yaml
 
+import tiny
 from embedsmith.settings import merged
 
 LLM = "nemo_automodel.components.datasets.llm"

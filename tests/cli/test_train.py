@@ -6,11 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import automodel
 import pytest
-import tiny
 import yaml
 
+import automodel
+import tiny
 from embedsmith.cli.main import main
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -1,9 +1,9 @@
 import random
 
 import pytest
-import tiny
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
+import tiny
 from embedsmith.documents.chunking import Chunker
 from embedsmith.documents.document import Block, Document
 

@@ -6,9 +6,9 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+
 import sample_files
 import tiny
-
 from embedsmith.documents.folder import list_corpus
 from embedsmith.documents.repeats import words_of
 

@@ -1,9 +1,9 @@
 import random
 
 import pytest
+
 import sample_files
 import tiny
-
 from embedsmith.documents.chunking import Chunker
 from embedsmith.documents.corpus import chunk_documents
 

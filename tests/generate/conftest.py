@@ -2,8 +2,8 @@ import json
 import random
 
 import pytest
-import tiny
 
+import tiny
 from embedsmith.generate import endpoint
 from embedsmith.generate.stage import SdgConfig, sdg
 

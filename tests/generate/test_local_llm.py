@@ -1,10 +1,10 @@
 import asyncio
 
 import pytest
-import tiny
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+import tiny
 from embedsmith.errors import UserError
 from embedsmith.generate.llm import Request
 from embedsmith.generate.local_llm import LocalModel

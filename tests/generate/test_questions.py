@@ -6,9 +6,9 @@ import re
 from collections import Counter
 
 import pytest
-from scripted_llm import Response, ScriptedLLM, chat
 
 from embedsmith.errors import UserError
+from scripted_llm import Response, ScriptedLLM, chat
 
 GERMAN = (
     "Die Mitarbeiter haben Anspruch auf dreißig Urlaubstage im Jahr. Der Antrag muss zwei Wochen vorher "

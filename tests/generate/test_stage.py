@@ -4,11 +4,11 @@ import subprocess
 import sys
 
 import pytest
-from scripted_llm import ScriptedLLM
 
 from embedsmith.errors import UserError
 from embedsmith.generate.stage import SdgConfig
 from embedsmith.models.tokenizing import TextTokenizer
+from scripted_llm import ScriptedLLM
 
 
 def test_without_an_llm_queries_are_cut_from_the_chunks_they_cite(job):

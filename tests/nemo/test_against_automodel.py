@@ -6,12 +6,12 @@ Needs `pip install --no-deps nemo-automodel==0.7.0 torchdata torchao`.
 from collections import deque
 from types import SimpleNamespace
 
-import automodel
 import pytest
-import retrieval_files
-import tiny
 import torch
 
+import automodel
+import retrieval_files
+import tiny
 from embedsmith.cli.main import main
 from embedsmith.nemo.automodel import read_train_config
 from embedsmith.train.recipe import schedule

@@ -4,12 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
-import automodel
 import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import automodel
 from embedsmith.errors import UserError
 from embedsmith.nemo import key_tables
 from embedsmith.nemo.automodel import read_train_config
