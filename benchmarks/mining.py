@@ -59,7 +59,6 @@ def search(arguments: argparse.Namespace, folder: Path) -> None:
 
 
 def whole(arguments: argparse.Namespace, folder: Path) -> None:
-
     """Both sides load the model, embed everything and mine, with nothing cached. Imports are not timed."""
     from datasets import Dataset
     from sentence_transformers import SentenceTransformer

@@ -10,20 +10,24 @@ from email.utils import formatdate
 
 import httpx
 import pytest
-from scripted_llm import HANG, Response, ScriptedLLM, chat
 
 from embedsmith.errors import UserError
 from embedsmith.generate.endpoint import retry_after
+from scripted_llm import HANG, Response, ScriptedLLM, chat
 
 
 def test_retry_after_holds_back_every_call(job):
     def limited(call):
-        return Response(429, headers={"Retry-After": "0.3"}) if call is server.calls[0] else None
+        if call is server.calls[0]:
+            return Response(429, headers={"Retry-After": "2"})
+        if call is server.calls[1]:
+            time.sleep(1)  # so that the refusal is sure to arrive before this reply frees a place
+        return None
 
     with ScriptedLLM(limited, delay=0.05) as server:
         assert job.run(server, max_parallel_requests_for_gen=2)["questions"] == 24
     refused, _, *later = server.calls
-    assert min(call.at for call in later) >= refused.at + 0.3
+    assert min(call.at for call in later) >= refused.at + 2
     assert server.most_in_flight == 2
 
 

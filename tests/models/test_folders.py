@@ -177,6 +177,9 @@ def test_run_folders_and_latest_resolve(tiny_embedder, tmp_path):
     for name in ("", "LATEST", "LATEST/model", "LATEST/model/consolidated", "epoch_0_step_3"):
         assert resolve_model(tmp_path / name) == step
     assert model_digest(tmp_path) == model_digest(tiny_embedder)
+    assert (
+        Embedder.load(tiny_embedder, tokenizer=tmp_path / "LATEST").identity == Embedder.load(step).identity
+    )
     edit(step / "config.json", layer_norm_eps=0.1)
     assert model_digest(tmp_path) != model_digest(tiny_embedder)
 

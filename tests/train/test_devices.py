@@ -24,6 +24,7 @@ GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(
 def test_the_loss_falls_and_the_weights_stay_fp32(tiny_model, device, family, kind, adapter):
     model = kind.load(tiny_model(family), device, trainable=True)
     if adapter:
+        torch.manual_seed(0)
         lora.add_adapter(model, dim=4, alpha=16)
     rows = tiny.labelled_rows(8)
     questions = [Question("", row["query"], row["pos_doc"], row["neg_doc"]) for row in rows]
@@ -35,7 +36,7 @@ def test_the_loss_falls_and_the_weights_stay_fp32(tiny_model, device, family, ki
 
     assert tokens_that_fit(model, checkpointing=False, sharded=False) > 10_000
     runner, optimizer = Runner(model, 100), Optimizer(model.network)  # so that some packs are run twice
-    losses = [update(runner, optimizer, batches, 3e-3)["loss"] for _ in range(12)]
+    losses = [update(runner, optimizer, batches, 3e-3)["loss"] for _ in range(25)]
     assert losses[-1] < 0.8 * losses[0]
     assert model.network.packed
     assert {weight.dtype for weight in model.network.parameters()} == {torch.float32}

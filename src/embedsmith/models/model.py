@@ -130,12 +130,11 @@ class TextModel:
         config = {
             key: value for key, value in self.network.model.config.to_dict().items() if key not in incidental
         }
-        spec = dataclasses.replace(
-            self.spec, add_bos_token=False, add_eos_token=False
-        )  # the tokenizer has these
+        # Forced tokens count through the tokenizer, which a saved model has them built into.
+        spec = dataclasses.replace(self.spec, add_bos_token=False, add_eos_token=False)
         precision = compute_dtype(self.network.device)
         tokens = self.tokenizer.backend.to_str(), self.tokenizer.splits_special
-        return fingerprint([weights.hexdigest(), str(config), spec, tokens, precision])
+        return fingerprint([weights.hexdigest(), config, spec, tokens, precision])
 
     @torch.inference_mode()
     def run(self, texts: Sequence[Encoded], advance: Advance = lambda _: None) -> torch.Tensor:

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, normalizers, processors
 from embedsmith.artifacts import write_json
 from embedsmith.errors import UserError
 from embedsmith.models.folder import read_spec
-from embedsmith.models.source import read_json, resolve_model
+from embedsmith.models.source import follow_pointers, read_json, resolve_model
 from embedsmith.models.spec import DenseSpec, Kind, ModelSpec, split_template
 from embedsmith.records import Role
 
@@ -54,6 +54,9 @@ class TextTokenizer:
         folder = resolve_model(name)
         spec = read_spec(folder, kind)
         source = folder if tokenizer is None or str(tokenizer) == str(name) else tokenizer
+        place = follow_pointers(Path(source).expanduser())
+        if place.is_dir():  # a tokenizer's own folder, or a run or checkpoint that holds a model
+            source = place if any(place.glob("tokenizer*")) else resolve_model(place)
         # Without a config, transformers would look for code behind a type such as llama_bidirec.
         legacy = str(read_json(Path(source) / "config.json").get("model_type")).endswith("_bidirec")
         try:
