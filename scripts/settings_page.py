@@ -17,7 +17,7 @@ In `run`, a key goes to every stage that has it, and `finetune.num_epochs=1` (in
 section) goes to one. `-o OUT` sets `artifact_root`. A file may use `${other_key}`,
 `${oc.env:NAME,default}` and `defaults: [base.yaml]`.
 
-The `rerank` commands differ in two defaults: `artifact_root=output/rerank` and `hard_neg_margin=null`."""
+The `rerank` commands default to `artifact_root=output/rerank`, `hard_neg_margin=null` and `num_cutouts=0`."""
 
 
 def page() -> str:

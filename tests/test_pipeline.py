@@ -16,6 +16,10 @@ import embedsmith
 import tiny
 from embedsmith import Embedder, Reranker
 from embedsmith.cli.main import main
+from embedsmith.evaluate.lookup import side_by_side
+from embedsmith.formats.training import read_training_set
+from embedsmith.models import source
+from embedsmith.settings import DEFAULT_EMBEDDER
 from embedsmith.train import job
 
 TEXTS = tiny.texts(6)
@@ -74,6 +78,37 @@ def test_a_second_run_reuses_everything_without_torch(finished):
     assert written(root / "out") == before
     assert "NDCG@10" in done.stdout
     assert done.stdout.strip().endswith(f"embedsmith embed deploy model_dir={root / 'out'}")
+
+
+def test_search_shows_both_models_hits(finished, tiny_embedder, capsys):
+    out = finished[0] / "out"
+    hits = side_by_side(out, "honey from the hive", 3)
+    texts = list(read_training_set(out / "stage1_data_prep" / "train.json").passages.values())
+    for name, model in {"base": Embedder.load(tiny_embedder), "finetuned": Embedder.load(out)}.items():
+        scores = model.encode_passages(texts) @ model.encode_queries(["honey from the hive"])[0]
+        assert [hit.text for hit in hits[name]] == [texts[row] for row in np.argsort(-scores)[:3]]
+    assert main(["search", str(out), "honey from the hive"]) == 0
+    assert hits["finetuned"][0].id in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("stage", ["sdg", "finetune"])
+def test_the_default_english_model_is_not_given_other_languages(tmp_path, monkeypatch, tiny_embedder, stage):
+    monkeypatch.setattr(source, "_download", lambda name: tiny_embedder)
+    rows = [
+        {
+            "query": f"Frage {n}",
+            "pos_doc": [f"Der Zug Nummer {n} fährt heute wegen einer Störung nicht weiter."],
+        }
+        for n in range(20)
+    ]
+    data = tiny.write_beir(tmp_path / "data", rows, "train")
+    settings = {
+        "corpus_dir" if stage == "sdg" else "train_data_path": data,
+        "artifact_root": tmp_path / "out",
+    }
+    with pytest.raises(embedsmith.UserError, match="mostly in German"):
+        getattr(embedsmith.embed, stage)(**settings)
+    assert getattr(embedsmith.embed, stage)(base_model=DEFAULT_EMBEDDER, **settings)
 
 
 def test_a_changed_document_or_setting_is_never_answered_from_the_cache(finished, tmp_path, tiny_embedder):
@@ -181,7 +216,9 @@ def test_a_reranker_run(tmp_path, tiny_embedder, tiny_reranker, capsys):
         ("embed finetun", "Did you mean 'finetune'"),
         ("embed finetune corpus_dir=docs", "belongs to sdg"),
         ("embed finetune", "Run prep"),
+        ("search docs", "no finished run"),
         ("embed eval", "Run prep"),
+        ("rerank run corpus_dir=docs", "your own pairs"),
         ("rerank finetune batching=passages", "trains in groups"),
     ],
 )

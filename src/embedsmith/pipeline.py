@@ -34,7 +34,7 @@ COMMANDS: dict[Kind, str] = {"embedder": "embed", "reranker": "rerank"}
 _DEFAULTS: dict[Kind, dict[str, Any]] = {
     "embedder": {},
     # A reranker has to learn to reject the retriever's very best candidates, which a margin would filter out.
-    "reranker": {"artifact_root": "output/rerank", "prep": {"hard_neg_margin": None}},
+    "reranker": {"artifact_root": "output/rerank", "prep": {"hard_neg_margin": None}, "num_cutouts": 0},
 }
 _RERANKER_ONLY = ("base_model", "pooling", "is_causal", "add_bos_token", "add_eos_token")
 
@@ -124,6 +124,12 @@ class Recipe:
 
     def execute(self, configs: Mapping[str, Any]) -> dict[str, Summary]:
         """Run configured stages. One whose inputs have not changed is not run again."""
+        labelled = "prep" in configs and configs["prep"].labelled
+        if self.kind == "reranker" and "sdg" in configs and not (configs["sdg"].uses_llm or labelled):
+            raise UserError(
+                "A reranker cannot learn from queries cut from the text. Give `rerank run` your own pairs "
+                "with train_data_path, or name an LLM with qa_generation_model."
+            )
         results = {}
         with ExitStack() as stack:
             if len(configs) > 1:

@@ -14,13 +14,13 @@ from embedsmith.version import __version__
 USAGE = """\
 embedsmith turns a folder of documents into an embedding model and a reranker that search them better.
 
-  embedsmith run DOCS -o OUT [key=value ...]       documents in; tuned model, report and ONNX export out
-  embedsmith embed  STAGE [-c FILE] [key=value ...]   one stage for an embedding model
-  embedsmith rerank STAGE [-c FILE] [key=value ...]   one stage for a reranker
-      STAGE is one of: sdg prep finetune eval export deploy run info
-  embedsmith train CONFIG.yaml [--section.key value ...]   train from a NeMo AutoModel config
-  embedsmith mine [--config FILE] [--mining.key value ...]   mine hard negatives
-  embedsmith data check|audit|convert|unroll ...   check, repair and convert training data
+  embedsmith run DOCS -o OUT [key=value ...]         documents in; tuned model, report and ONNX export out
+  embedsmith search OUT "a question"                 base and tuned hits, side by side
+  embedsmith embed STAGE [-c FILE] [key=value ...]   a stage: sdg prep finetune eval export deploy run info
+  embedsmith rerank STAGE [-c FILE] [key=value ...]  the same stages for a reranker
+  embedsmith train CONFIG.yaml [--section.key V ...] train from a NeMo AutoModel config
+  embedsmith mine [--mining.key V ...]               mine hard negatives
+  embedsmith data check|audit|convert|unroll ...     check, repair and convert training data
 
 Add --help to a command for its settings. --version prints the version."""
 
@@ -31,6 +31,7 @@ _COMMANDS = {
     "train": "train",
     "mine": "mine",
     "data": "data",
+    "search": "search",
 }
 
 

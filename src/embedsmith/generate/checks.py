@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
+from embedsmith.documents.language import strays
 from embedsmith.documents.repeats import words_of
 from embedsmith.generate.bundles import Hop, Pair
 from embedsmith.generate.config import SdgConfig
-from embedsmith.generate.language import strays
 from embedsmith.generate.plan import Slot, Window
 from embedsmith.generate.replies import as_number, as_query, as_text
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedsmith.artifacts import fingerprint
+from embedsmith.documents.language import language_of
 from embedsmith.errors import UserError
 from embedsmith.generate.bundles import Bundle, Pair, Segment
 from embedsmith.generate.config import SdgConfig
-from embedsmith.generate.language import language_of
 from embedsmith.generate.llm import estimate_tokens
 
 MOST_QUESTIONS = 15

@@ -9,11 +9,11 @@ from typing import Any
 import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
+from embedsmith.documents.language import name_of
 from embedsmith.errors import UserError, did_you_mean
 from embedsmith.formats import tables
 from embedsmith.generate.bundles import Pair, Segment
 from embedsmith.generate.config import SdgConfig
-from embedsmith.generate.language import name_of
 from embedsmith.generate.llm import Request
 from embedsmith.generate.plan import Slot, Window, shown_text
 from embedsmith.generate.record import CONCEPT_TYPES

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from embedsmith.artifacts import Summary
+from embedsmith.documents.language import check_code
 from embedsmith.documents.repeats import words_of
 from embedsmith.generate.bundles import Bundle, Hop, Pair
 from embedsmith.generate.caller import Caller
 from embedsmith.generate.config import SdgConfig
 from embedsmith.generate.judging import Judge, batches
-from embedsmith.generate.language import check_code
 from embedsmith.generate.llm import Model, Models, Request, choose_models, estimate_tokens
 from embedsmith.generate.plan import Window, plan_windows, within_budget
 from embedsmith.generate.prompts import Prompts

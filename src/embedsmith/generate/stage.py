@@ -116,6 +116,7 @@ def _shown(bundle: Bundle, pair: Pair) -> dict[str, str]:
 def _read(config: SdgConfig, listing: Listing) -> tuple[list[Bundle], list[Skipped], Summary]:
     from embedsmith.documents.chunking import MIN_TOKENS, Chunker
     from embedsmith.documents.corpus import chunk_documents, describe_skipped
+    from embedsmith.documents.language import require_english
     from embedsmith.documents.reading import read_documents
     from embedsmith.models.tokenizing import TextTokenizer
 
@@ -140,6 +141,8 @@ def _read(config: SdgConfig, listing: Listing) -> tuple[list[Bundle], list[Skipp
         raise _too_few(
             listing, distinct, [Skipped(doc.name, "a copy") for doc in documents if not doc.chunks]
         )
+    if "base_model" not in config.model_fields_set:
+        require_english([chunk.body for document in distinct for chunk in document.chunks])
     chunks = sum(len(document.chunks) for document in documents)
     log.info("%d documents gave %d chunks", len(documents), chunks)
     summary = {

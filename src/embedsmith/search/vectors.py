@@ -12,6 +12,7 @@ import xxhash
 
 from embedsmith import distributed
 from embedsmith.artifacts import atomic
+from embedsmith.errors import UserError
 from embedsmith.progress import progress
 from embedsmith.records import Role
 
@@ -50,7 +51,8 @@ class VectorCache:
                     with atomic(shards[-1]) as partial:
                         np.savez(partial, hashes=hashes[rows], vectors=vectors)
             written = [shard for each in distributed.gather(shards) for shard in each]
-            assert not _fill(result, hashes, missing, written).any()
+            if _fill(result, hashes, missing, written).any():
+                raise UserError(f"Vectors just written to {folder} cannot be read. Every rank must see it.")
         return result
 
     def _allocate(self, rows: int, width: int) -> np.ndarray:

@@ -36,7 +36,8 @@ class Snapshot:
         weights = {
             name.removeprefix("weight/"): each for name, each in state.items() if name.startswith("weight/")
         }
-        assert not self._model.network.load_state_dict(weights, strict=False).unexpected_keys
+        unknown = self._model.network.load_state_dict(weights, strict=False).unexpected_keys
+        assert not unknown
         if self._adapter:
             self._adapter.save_pretrained(folder, save_embedding_layers=False)
         (lora.merged(self._model, self._adapter) if self._adapter else self._model).save(

@@ -82,6 +82,10 @@ def finetune(config: FinetuneConfig, before_training: Callable[[], None] = lambd
         dev = read_training_set(plain(dev_sources), config.data_seed) if dev_sources else None
         if config.keep_best and not (dev and dev.questions):
             data, dev = hold_out(data, config.data_seed)
+        if config.base_model is None:
+            from embedsmith.documents.language import require_english
+
+            require_english(list(data.passages.values()))
         before_training()
 
         from embedsmith.search.vectors import VectorCache

@@ -1,5 +1,7 @@
 """Which language a text is in, and whether a question strays from it."""
 
+from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -42,6 +44,19 @@ def language_of(document: Document) -> str | None:
     sample = document.chunks[:: max(1, len(document.chunks) // 4)][:4]
     code, probability = _identifier().classify("\n".join(chunk.body[:400] for chunk in sample))
     return code if probability >= 0.9 else None
+
+
+def require_english(texts: Sequence[str]) -> None:
+    """Stop a default model, which knows only English, from being tuned on mostly other languages."""
+    sample = texts[:: max(1, len(texts) // 100)]
+    guesses = [_identifier().classify(text[:1000]) for text in sample]
+    others = Counter(code for code, probability in guesses if probability >= 0.9 and code != "en")
+    if others.total() > len(sample) / 2:
+        raise UserError(
+            f"The documents are mostly in {name_of(others.most_common(1)[0][0])}, and the default "
+            "models know only English. Set base_model (for a reranker, retrieval_model too) to one "
+            "such as sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
+        )
 
 
 def strays(question: str, code: str, source_words: set[str] | None) -> bool:
