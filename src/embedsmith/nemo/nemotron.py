@@ -6,8 +6,6 @@ from typing import Any, Literal
 
 from embedsmith.errors import UserError
 
-PROFILES = ("default", "llama")
-
 _EMBEDDER = "nvidia/llama-nemotron-embed-1b-v2"
 _RERANKER = "nvidia/llama-nemotron-rerank-1b-v2"
 
