@@ -115,6 +115,7 @@ def test_layout_logs_and_pruning(run):
     fields = {
         "step",
         "epoch",
+        "phase",
         "timestamp",
         "loss",
         "loss_avg_window",

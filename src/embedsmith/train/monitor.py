@@ -60,6 +60,7 @@ class Monitor:
     ) -> None:
         self._config, self._plan, self._last, self._checkpoints = config, plan, last_step, checkpoints
         self._state, self._snapshot, self._validate = state, snapshot, validate
+        self._phases = [number for number, phase in enumerate(plan.phases) for _ in range(phase.epochs)]
         self._writes = distributed.rank() == 0
         earlier = [row["loss"] for row in checkpoints.history("training")] if self._writes else []
         self._losses = deque(earlier, config.loss_average_window_steps)
@@ -108,10 +109,11 @@ class Monitor:
             writing.result()
 
     def _record(self, name: str, step: int, epoch: int, metrics: Metrics, remote: bool) -> None:
+        values = {"epoch": epoch, "phase": self._phases[epoch], **metrics}
         if self._writes:
-            self._checkpoints.record(name, {"step": step, "epoch": epoch, **metrics})
+            self._checkpoints.record(name, {"step": step, **values})
         if self._remote and remote:
-            self._remote.log({"epoch": epoch, **metrics}, step=step)
+            self._remote.log(values, step=step)
 
     def _write(self, folder: Path, state: dict[str, Tensor]) -> None:
         assert self._snapshot
