@@ -11,6 +11,7 @@ from embedsmith.errors import UserError
 T = TypeVar("T")
 
 _alone = ContextVar("alone", default=False)
+_own_group: list[Any] = []
 
 
 def rank() -> int:
@@ -39,7 +40,22 @@ def join(timeout_minutes: float = 60) -> None:
             torch.cuda.set_device(local_rank())
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes))
-        atexit.register(dist.destroy_process_group)
+    if not _own_group:
+        _own_group.append(dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes)))
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    """A gloo thread that frees a tensor while Python exits aborts the process.
+
+    Threads end only with their group's last reference, and modules of torch keep references to the default
+    group. So `gather`, which every job ends with, has a group that nobody else holds.
+    """
+    import torch.distributed as dist
+
+    _own_group.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def gather(value: T) -> list[T]:
@@ -50,7 +66,7 @@ def gather(value: T) -> list[T]:
 
     join()
     values: list[Any] = [None] * size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, _own_group[0])
     return values
 
 
