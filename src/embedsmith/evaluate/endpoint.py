@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from embedsmith.evaluate.metrics import Run
+    from embedsmith.search.windows import Windows
 
 T = TypeVar("T")
 
@@ -97,22 +98,22 @@ class Endpoint:
     def close(self) -> None:
         self._client.close()
 
-    def search(self, collection: Collection, depth: int) -> "Run":
+    def search(self, collection: Collection, windows: "Windows", depth: int) -> "Run":
         import numpy as np
 
         from embedsmith.evaluate.runs import dense_run
 
-        def embed(texts: list[str], role: Role) -> np.ndarray:
+        def embed(texts: Sequence[str], role: Role) -> np.ndarray:
             return np.concatenate(self._each([(role, texts)], lambda _, some: self._vectors(some, role)))
 
-        keys = sorted(collection.passages)
-        passages = embed([collection.passages[key] for key in keys], "passage")
+        passages = embed(windows.texts, "passage")
         queries = embed(list(collection.queries.values()), "query")
-        return dense_run(list(collection.queries), queries, keys, passages, depth)
+        return dense_run(list(collection.queries), queries, windows.owners, passages, depth)
 
-    def rerank(self, collection: Collection, candidates: "Run") -> "Run":
+    def rerank(self, collection: Collection, candidates: "Run", text: Callable[[str, str], str]) -> "Run":
+        """`text` gives what is read of a passage, from the query's id and its own."""
         groups = [
-            (collection.queries[query], [collection.passages[key] for key in hits])
+            (collection.queries[query], [text(query, key) for key in hits])
             for query, hits in candidates.items()
         ]
         scores = (score for some in self._each(groups, self._scores) for score in some)
@@ -136,16 +137,22 @@ class Endpoint:
             and compare_metrics(checkpoint, results[self.name], self.settings, kind),
         }
 
-    def _each(self, groups: Sequence[tuple[str, list[str]]], ask: Callable[[str, list[str]], T]) -> list[T]:
+    def _each(
+        self, groups: Sequence[tuple[str, Sequence[str]]], ask: Callable[[str, list[str]], T]
+    ) -> list[T]:
         size = self.settings.nim_batch_size
-        batches = [
-            (head, texts[at : at + size]) for head, texts in groups for at in range(0, len(texts), size)
-        ]
+        batches = [(head, texts, at) for head, texts in groups for at in range(0, len(texts), size)]
+
+        def answer(batch: tuple[str, Sequence[str], int]) -> tuple[T, int]:
+            head, texts, at = batch
+            some = list(texts[at : at + size])
+            return ask(head, some), len(some)
+
         total, answers = sum(len(texts) for _, texts in groups), []
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool, progress("Asking the endpoint", total) as advance:
-            for index, answer in enumerate(pool.map(lambda batch: ask(*batch), batches)):
-                answers.append(answer)
-                advance(len(batches[index][1]))
+            for each, count in pool.map(answer, batches):
+                answers.append(each)
+                advance(count)
         return answers
 
     def _vectors(self, texts: list[str], role: Role) -> "np.ndarray":

@@ -1,7 +1,7 @@
 """Systems' runs to the contents of eval_results.json: NVIDIA's sections, with intervals added."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from embedsmith.evaluate.metrics import FAMILIES, Run, compare, per_query
@@ -14,7 +14,16 @@ _WRITERS = {
     "llm": "queries that a language model wrote, which is weak evidence for people's queries",
     "cutout": "queries cut from the documents, which is weak evidence for people's queries",
 }
-_NAMES = {"base": "the base model", "finetuned": "the tuned model", "retriever": "the retriever alone"}
+_NAMES = {
+    "base": "the base model",
+    "finetuned": "the tuned model",
+    "retriever": "the retriever alone",
+    "hybrid": "hybrid search",
+}
+
+
+def headline_k(k_values: Sequence[int]) -> int:
+    return 10 if 10 in k_values else max(k_values)
 
 
 def score_runs(
@@ -40,7 +49,7 @@ def score_runs(
         for after, before in pairs
         if after in values and before in values
     }
-    headline = f"NDCG@{10 if 10 in k_values else max(k_values)}"
+    headline = f"NDCG@{headline_k(k_values)}"
     origins = Counter(
         str(collection.metadata.get(query, {}).get("origin", "user")) for query in collection.qrels
     )
@@ -75,6 +84,24 @@ def verdict(results: Mapping[str, Any], after: str, before: str) -> str:
         f"{_NAMES[after].capitalize()} {word} {_NAMES[before]}: n{metric[1:]} {new:.3f} against {old:.3f} "
         f"({change['delta']:+.3f}; 95% interval {change['low']:+.3f} to {change['high']:+.3f})."
     )
+
+
+def remarks(results: Mapping[str, Any]) -> Iterator[str]:
+    """Sentences on the first stage, on hybrid search where it wins, and on chunks where there are any."""
+    metadata = results["_metadata"]
+    if "candidate_recall" in metadata:
+        yield "The retriever's top {top_k} hold {candidate_recall:.1%} of the relevant passages.".format(
+            **metadata
+        )
+    hybrid = metadata.get("hybrid")
+    if hybrid and results["_comparisons"][f"hybrid_vs_{hybrid['model']}"][metadata["headline"]]["low"] > 0:
+        weight = hybrid["weight"]
+        yield f"{verdict(results, 'hybrid', hybrid['model'])} It gives BM25 a weight of {weight:g}."
+    long = metadata["long_documents"]
+    if long["scored_by"] == "best_chunk":
+        yield (
+            "Each document was scored by its best chunk: {chunks:,} chunks of up to {chunk_tokens} tokens."
+        ).format(**long)
 
 
 def evidence(results: Mapping[str, Any]) -> str:

@@ -1,19 +1,36 @@
 """What each system retrieves for a collection's queries."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from embedsmith import distributed
 from embedsmith.evaluate.metrics import Run, per_query
+from embedsmith.lazy import Lazy
 from embedsmith.models.embedder import Embedder
 from embedsmith.models.reranker import Reranker
 from embedsmith.progress import progress
-from embedsmith.records import Collection
+from embedsmith.records import Collection, text_of
 from embedsmith.search.dense import top_k
+from embedsmith.search.fusion import best_first
 from embedsmith.search.vectors import VectorCache
+from embedsmith.search.windows import LongDocuments, Windows, whole, windows
+
+# From the positions of some queries and a number of hits, to their scores and rows, best first.
+_Nearest = Callable[[list[int], int], tuple[np.ndarray, np.ndarray]]
+
+
+class Vectors(NamedTuple):
+    """One model's vectors for a collection's queries and for the rows of its windows."""
+
+    queries: np.ndarray
+    passages: np.ndarray
+    device: str | None = None
+
+    def nearest(self, asked: list[int], k: int) -> tuple[np.ndarray, np.ndarray]:
+        return top_k(self.queries[asked], self.passages, k, self.device)
 
 
 def dense_run(
@@ -22,20 +39,37 @@ def dense_run(
     passage_ids: Sequence[str],
     passage_vectors: np.ndarray,
     k: int,
-    device: str | None = None,
 ) -> Run:
-    scores, rows = top_k(query_vectors, passage_vectors, k, device)
-    return {
-        query: {passage_ids[row]: score for row, score in zip(hits, values, strict=True)}
-        for query, hits, values in zip(query_ids, rows.tolist(), scores.tolist(), strict=True)
-    }
+    """An id may stand for several rows of `passage_vectors`; it gets the score of the best."""
+    nearest = Vectors(query_vectors, passage_vectors).nearest
+    found = _best_rows(nearest, list(range(len(query_ids))), passage_ids, k)
+    return {query_ids[at]: {key: score for key, (score, _) in hits.items()} for at, hits in found.items()}
+
+
+def _best_rows(
+    nearest: _Nearest, asked: list[int], owners: Sequence[str], k: int, reach: int = 0
+) -> dict[int, dict[str, tuple[float, int]]]:
+    """Each query's `k` best owners with their best score and row. The search deepens until it has them."""
+    found: dict[int, dict[str, tuple[float, int]]] = {}
+    reach = max(reach, k)
+    while asked:
+        for at, scores, rows in zip(asked, *nearest(asked, reach), strict=True):
+            hits = found[at] = {}
+            for score, row in zip(scores.tolist(), rows.tolist(), strict=True):
+                hits.setdefault(owners[row], (score, row))
+                if len(hits) == k:
+                    break
+        asked = [at for at in asked if len(found[at]) < k and reach < len(owners)]
+        reach *= 4
+    return found
 
 
 def bm25_run(collection: Collection, k: int) -> Run:
+    """Over whole passages, however long."""
     from embedsmith.search.lexical import Bm25, terms
 
-    keys = sorted(collection.passages)
-    index = Bm25(terms([collection.passages[key] for key in keys]))
+    corpus = whole(collection.passages)
+    index, keys = Bm25(terms(Lazy(text_of, corpus.texts))), corpus.owners
     run = {}
     for query, words in zip(collection.queries, terms(list(collection.queries.values())), strict=True):
         scores = index.scores(words)
@@ -45,32 +79,77 @@ def bm25_run(collection: Collection, k: int) -> Run:
 
 
 class Searcher:
-    """Runs models over one collection, `depth` hits for each query. Ranks share the work."""
+    """Runs models over one collection, `depth` hits for each query. Ranks share the work.
+
+    The first embedder decides `windows`, so that all models are scored on the same texts.
+    """
 
     def __init__(
-        self, collection: Collection, config: Any, depth: int, ignore_identical_ids: bool = False
+        self,
+        collection: Collection,
+        config: Any,
+        depth: int,
+        ignore_identical_ids: bool = False,
+        long_documents: LongDocuments = "auto",
+        windows: Windows | None = None,
     ) -> None:
         """`config` is a stage's settings, for the device and the cache."""
-        self.collection, self.depth, self._ignore_identical = collection, depth, ignore_identical_ids
+        self.collection, self.depth, self.windows = collection, depth, windows
+        self._ignore_identical, self._long_documents = ignore_identical_ids, long_documents
         self._loading = config.device, config.trust_remote_code
         self._cache = VectorCache(config.layout.vectors)
+        self._best_chunks: dict[str, dict[str, int]] = {}
         self._candidates: Run | None = None
         self._reranked: dict[str, Run] = {}
 
     def run(self, name: str | Path, changes: dict[str, Any]) -> Run:
         """An embedder's exact search of the whole corpus, or a reranker's order of the frozen candidates."""
         if self._candidates is None:
-            return self._search(Embedder.load(name, *self._loading, **changes))
+            return self.search(self.vectors(self.load(name, changes)))
         reranker = Reranker.load(name, *self._loading, **changes)
         if reranker.identity not in self._reranked:
-            self._reranked[reranker.identity] = self._rerank(reranker, self._candidates)
+            self._reranked[reranker.identity] = self.rerank(reranker, self._candidates)
         return self._reranked[reranker.identity]
+
+    def load(self, name: str | Path, changes: dict[str, Any]) -> Embedder:
+        return Embedder.load(name, *self._loading, **changes)
+
+    def vectors(self, embedder: Embedder) -> Vectors:
+        self.windows = self.windows or windows(
+            self.collection.passages, embedder.tokenizer, self._long_documents
+        )
+        passages = self._cache.encode(embedder, self.windows.texts, "passage")
+        queries = self._cache.encode(embedder, list(self.collection.queries.values()), "query")
+        return Vectors(queries, passages, str(embedder.network.device))
+
+    def search(self, vectors: Vectors, depth: int | None = None, note: bool = True) -> Run:
+        """Each passage scores as its best window does. With `note`, `text` learns which that was."""
+        assert self.windows
+        ids, depth = list(self.collection.queries), depth or self.depth
+        mine = list(range(distributed.rank(), len(ids), distributed.size()))
+        reach = 8 * depth if self.windows.chunked else 0
+        part = _best_rows(vectors.nearest, mine, self.windows.owners, depth + 1, reach)
+        found = {at: hits for each in distributed.gather(part) for at, hits in each.items()}
+        run = {}
+        for at, query in enumerate(ids):
+            run[query] = {key: score for key, (score, _) in found[at].items()}
+            if self.windows.chunked and note:
+                self._best_chunks.setdefault(query, {}).update({k: row for k, (_, row) in found[at].items()})
+        return self.trimmed(run, depth)
+
+    def lexical(self) -> Run:
+        return self.trimmed(distributed.on_first_rank(lambda: bm25_run(self.collection, self.depth + 1)))
+
+    def text(self, query: str, key: str) -> str:
+        """The passage or, of a long one, the chunk that last matched the query best."""
+        row = self._best_chunks.get(query, {}).get(key)
+        return self.windows.texts[row] if self.windows and row is not None else self.collection.passages[key]
 
     def freeze_candidates(self, retriever: str, count: int | None, changes: dict[str, Any]) -> Run:
         """From now on, models are rerankers of this embedder's hits. What it misses stays missed."""
-        embedder = Embedder.load(retriever, *self._loading, **changes)
+        embedder = self.load(retriever, changes)
         self.depth = count or (20 if embedder.network.device.type == "cpu" else 100)
-        self._candidates = self._search(embedder)
+        self._candidates = self.search(self.vectors(embedder))
         return self._candidates
 
     def candidate_recall(self) -> float:
@@ -78,36 +157,21 @@ class Searcher:
         recall = per_query(self._candidates, self.collection.qrels, [self.depth])[f"Recall@{self.depth}"]
         return round(float(recall.mean()), 5)
 
-    def trimmed(self, run: Run) -> Run:
+    def trimmed(self, run: Run, depth: int | None = None) -> Run:
         """A run's first `depth` hits, less any that is the query itself when those are ignored."""
-        result = {}
-        for query, hits in run.items():
-            kept = [
-                (key, score) for key, score in hits.items() if not (self._ignore_identical and key == query)
-            ]
-            result[query] = dict(sorted(kept, key=lambda hit: (hit[1], hit[0]), reverse=True)[: self.depth])
-        return result
+        return {
+            query: best_first(
+                {key: score for key, score in hits.items() if not (self._ignore_identical and key == query)},
+                depth or self.depth,
+            )
+            for query, hits in run.items()
+        }
 
-    def _search(self, embedder: Embedder) -> Run:
-        collection = self.collection
-        keys = sorted(collection.passages)  # so that the corpus's order cannot settle ties
-        passages = self._cache.encode(embedder, [collection.passages[key] for key in keys], "passage")
-        queries = self._cache.encode(embedder, list(collection.queries.values()), "query")
-        mine = slice(distributed.rank(), None, distributed.size())
-        device = str(embedder.network.device)
-        run = dense_run(list(collection.queries)[mine], queries[mine], keys, passages, self.depth + 1, device)
-        return _joined(self.trimmed(run))
-
-    def _rerank(self, reranker: Reranker, candidates: Run) -> Run:
+    def rerank(self, reranker: Reranker, candidates: Run) -> Run:
         queries = list(candidates)[distributed.rank() :: distributed.size()]
-        texts = self.collection
-        pairs = [
-            (texts.queries[query], texts.passages[key]) for query in queries for key in candidates[query]
-        ]
+        asked = self.collection.queries
+        pairs = [(asked[query], self.text(query, key)) for query in queries for key in candidates[query]]
         with progress(f"Reranking {len(pairs):,} pairs", len(pairs)) as advance:
             scores = iter(reranker.score(pairs, advance).tolist())
-        return _joined({query: {key: next(scores) for key in candidates[query]} for query in queries})
-
-
-def _joined(run: Run) -> Run:
-    return {query: hits for part in distributed.gather(run) for query, hits in part.items()}
+        run = {query: {key: next(scores) for key in candidates[query]} for query in queries}
+        return {query: best_first(hits) for part in distributed.gather(run) for query, hits in part.items()}

@@ -1,22 +1,23 @@
-"""The eval stage: base, tuned and BM25 on a BEIR folder; for rerankers, over a frozen first stage."""
+"""The eval stage: base, tuned, BM25 and hybrid on a BEIR folder; for rerankers, over a frozen first stage."""
 
 import json
 import logging
 import uuid
 from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from embedsmith import distributed
 from embedsmith.artifacts import Output, Summary, digest, write_json
 from embedsmith.errors import UserError
-from embedsmith.evaluate.endpoint import Endpoint, EndpointSettings, drift_verdict, fail_on_drift
+from embedsmith.evaluate.endpoint import Endpoint, EndpointSettings, fail_on_drift
 from embedsmith.formats.beir import collection_files, read_collection
 from embedsmith.formats.hub import local_path
 from embedsmith.models.source import model_digest, resolve_model
-from embedsmith.records import Collection, Role
+from embedsmith.records import Role
+from embedsmith.search.windows import LongDocuments
 from embedsmith.settings import (
     DEFAULT_MODELS,
     LoadSettings,
@@ -26,15 +27,12 @@ from embedsmith.settings import (
     StageSettings,
 )
 
-if TYPE_CHECKING:
-    from embedsmith.evaluate.metrics import Run
-
 log = logging.getLogger(__name__)
 
 RESULTS = "eval_results.json"
 REPORT = "report.html"
 
-_Systems = dict[str, tuple[str, dict[str, Any]]]  # a section's name, its model, and how that is loaded
+Systems = dict[str, tuple[str, dict[str, Any]]]  # a section's name, its model, and how that is loaded
 
 
 class EvalConfig(StageSettings, LoadSettings, SpecSettings, PairSettings, EndpointSettings):
@@ -56,6 +54,15 @@ class EvalConfig(StageSettings, LoadSettings, SpecSettings, PairSettings, Endpoi
     """The cut-offs of the metrics. For a reranker, those beyond top_k are left out."""
     ignore_identical_ids: bool = False
     """Drop a hit whose id is the query's own, for collections whose queries are also in the corpus."""
+    long_documents: LongDocuments = "auto"
+    """chunk scores a long passage by its best chunk; truncate by its start. auto chunks when over half of the
+    corpus's text lies beyond the model's length, or beyond 512 tokens."""
+    hybrid_weight: float | None = Field(None, ge=0, le=1)
+    """BM25's share in hybrid search. Default: the one that finetune chose, else 0.5."""
+    eval_compact: bool = True
+    """Also score shorter, int8 and binary vectors."""
+    eval_dims: list[PositiveInt] | None = None
+    """The lengths of those vectors. Default: the Matryoshka sizes trained, else three halvings."""
     retrieval_model: str = DEFAULT_MODELS["embedder"]
     """Rerankers: the embedding model that finds the candidates."""
     top_k: PositiveInt | None = None
@@ -94,15 +101,17 @@ def evaluate(config: EvalConfig) -> Summary:
         {name: (model_digest(model), changes) for name, (model, changes) in systems.items()},
         model_digest(config.retrieval_model) if config.kind == "reranker" else None,
         selection,
+        trained,
         uuid.uuid4() if config.eval_nim else None,  # what a server runs can change at any time
     ]
 
     def build(scratch: Path) -> Summary:
+        from embedsmith.evaluate.measure import measure
         from embedsmith.evaluate.report import render
 
         collection = read_collection(data, config.eval_split)
         with _endpoint(config, systems) as endpoint:
-            results = _measure(config, systems, collection, endpoint)
+            results = measure(config, systems, trained, collection, endpoint)
         models = {name: model for name, (model, _) in systems.items()}
         results["_metadata"]["verdict"][:0] = [selection] if selection else []
         results["_metadata"] |= {
@@ -123,7 +132,7 @@ def evaluate(config: EvalConfig) -> Summary:
     return results
 
 
-def _endpoint(config: EvalConfig, systems: _Systems) -> AbstractContextManager[Endpoint | None]:
+def _endpoint(config: EvalConfig, systems: Systems) -> AbstractContextManager[Endpoint | None]:
     from embedsmith.models.folder import read_spec
 
     if not config.eval_nim:
@@ -135,9 +144,9 @@ def _endpoint(config: EvalConfig, systems: _Systems) -> AbstractContextManager[E
     return closing(Endpoint(config, config.kind, prefixes))
 
 
-def _systems(config: EvalConfig, trained: Summary) -> _Systems:
+def _systems(config: EvalConfig, trained: Summary) -> Systems:
     changes = config.spec_changes() if config.kind == "embedder" else config.pair_changes()
-    systems: _Systems = {}
+    systems: Systems = {}
     if config.eval_base:
         base = config.base_model or trained.get("base_model") or DEFAULT_MODELS[config.kind]
         as_trained = trained["model_changes"] if base == trained.get("base_model") else {}
@@ -153,53 +162,3 @@ def _systems(config: EvalConfig, trained: Summary) -> _Systems:
             "There is no tuned model in %s, so the base model is evaluated alone.", config.artifact_root
         )
     return systems
-
-
-def _measure(
-    config: EvalConfig, systems: _Systems, collection: Collection, endpoint: Endpoint | None
-) -> dict[str, Any]:
-    from embedsmith.evaluate import results as scoring
-    from embedsmith.evaluate.runs import Searcher, bm25_run
-
-    k_values = sorted(set(config.k_values))
-    searcher = Searcher(collection, config, max(k_values), config.ignore_identical_ids)
-    runs: dict[str, Run] = {}
-    details: dict[str, Any] = {}
-    if config.kind == "reranker":
-        runs["retriever"] = searcher.freeze_candidates(
-            config.retrieval_model, config.top_k, config.spec_changes()
-        )
-        k_values = [k for k in k_values if k <= searcher.depth] or [searcher.depth]
-        recall = searcher.candidate_recall()
-        details = {
-            "retrieval_model": config.retrieval_model,
-            "top_k": searcher.depth,
-            "candidate_recall": recall,
-        }
-    runs |= {name: searcher.run(model, changes) for name, (model, changes) in systems.items()}
-    if endpoint and config.kind == "reranker":
-        runs[endpoint.name] = distributed.on_first_rank(
-            lambda: endpoint.rerank(collection, runs["retriever"])
-        )
-    elif endpoint:
-        hits = distributed.on_first_rank(lambda: endpoint.search(collection, searcher.depth + 1))
-        runs[endpoint.name] = searcher.trimmed(hits)
-    runs["bm25"] = searcher.trimmed(bm25_run(collection, searcher.depth + 1))
-
-    best = "finetuned" if "finetuned" in runs else "base"
-    pairs = [
-        ("finetuned", "base"),
-        (best, "retriever"),
-        (best, "bm25"),
-        ("base", "retriever"),
-        ("base", "bm25"),
-    ]
-    results = scoring.score_runs(runs, collection, k_values, pairs)
-    verdict = [scoring.verdict(results, *pair) for pair in pairs[:2] if set(pair) <= runs.keys()]
-    if details:
-        verdict.append(f"The retriever's top {searcher.depth} hold {recall:.1%} of the relevant passages.")
-    if endpoint:
-        details |= endpoint.metadata(results, config.kind)
-        verdict.append(drift_verdict(details))
-    results["_metadata"] |= {**details, "verdict": [*verdict, scoring.evidence(results)]}
-    return results
