@@ -20,7 +20,7 @@ from embedsmith.models.device import compute_dtype, pack_budget, pick_device
 from embedsmith.models.folder import add_older_keys, folder_kind, write_spec
 from embedsmith.models.lanes import count_lanes, in_lanes
 from embedsmith.models.network import Network
-from embedsmith.models.packing import plan_packs
+from embedsmith.models.packing import output_rows, plan_packs
 from embedsmith.models.source import resolve_model
 from embedsmith.models.spec import Kind, ModelSpec
 from embedsmith.models.tokenizing import Encoded, TextTokenizer
@@ -136,25 +136,33 @@ class TextModel:
         tokens = self.tokenizer.backend.to_str(), self.tokenizer.splits_special
         return fingerprint([weights.hexdigest(), config, spec, tokens, precision])
 
+    def blank_outputs(self, texts: Sequence[Encoded], token_states: bool) -> tuple[torch.Tensor, np.ndarray]:
+        """Zeros in the shape of the texts' outputs, and the rows between which each text's lie."""
+        starts = np.cumsum([0, *(len(text.ids) if token_states else 1 for text in texts)])
+        width = self.network.width if token_states else self.dimension
+        return torch.zeros(starts[-1], width, device=self.network.device), starts
+
     @torch.inference_mode()
-    def run(self, texts: Sequence[Encoded], advance: Advance = lambda _: None) -> torch.Tensor:
+    def run(
+        self, texts: Sequence[Encoded], advance: Advance = lambda _: None, *, token_states: bool = False
+    ) -> torch.Tensor:
         """The network's output for tokenized texts, in their order, on its device."""
         network = self.network
-        result = torch.empty(len(texts), self.dimension, device=network.device)
+        result, starts = self.blank_outputs(texts, token_states)
         lengths = [len(text.ids) for text in texts]
         lanes = count_lanes(network.device, sum(lengths))
         packs = plan_packs(lengths, self.pack_tokens, not network.packed, lanes)
 
         @torch.inference_mode()
         def forward(indices: list[int]) -> torch.Tensor:
-            return network(network.pack([texts[index] for index in indices]))
+            return network(network.pack([texts[index] for index in indices]), token_states)
 
         outputs = []
-        for output in in_lanes(forward, packs, lanes if len(packs) >= lanes else 1):
+        for number, output in enumerate(in_lanes(forward, packs, lanes if len(packs) >= lanes else 1)):
             outputs.append(output)
-            advance(len(output))
+            advance(len(packs[number]))
         if outputs:
-            result[[index for indices in packs for index in indices]] = torch.cat(outputs)
+            result[output_rows(starts, [index for pack in packs for index in pack])] = torch.cat(outputs)
         return result
 
     def _run_all(

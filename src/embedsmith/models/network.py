@@ -13,7 +13,7 @@ from embedsmith.errors import UserError
 from embedsmith.models import attention
 from embedsmith.models.device import autocast, compute_dtype
 from embedsmith.models.packing import Pack, make_pack
-from embedsmith.models.pooling import pool
+from embedsmith.models.pooling import pool, unpadded
 from embedsmith.models.spec import DenseSpec, ModelSpec
 from embedsmith.models.tokenizing import Encoded
 
@@ -71,13 +71,15 @@ class Network(nn.Module):
         start = self._first_position if self.packed else None
         return make_pack(texts, self.device, pad_id=self.pad_id, first_position=start)
 
-    def forward(self, pack: Pack) -> Tensor:
-        """`[texts, size]` in fp32; a reranker's size is 1."""
+    def forward(self, pack: Pack, token_states: bool = False) -> Tensor:
+        """`[texts, size]` in fp32, where a reranker's size is 1; or the last states, `[tokens, width]`."""
         known = _known_head(self.model) if self.classifier else None
         with autocast(pack.pooled.device, self.model.dtype == torch.float32):
-            if self.classifier and not known:
+            if self.classifier and not known and not token_states:
                 return self.model(**pack.inputs).logits.float()
             states = self.model.base_model(**pack.inputs).last_hidden_state
+        if token_states:
+            return unpadded(states, pack)
         if known:  # outside autocast, as scores in bf16 would tie
             return known[1](self.model, pool(states, pack, known[0]))
         vectors = self.dense(pool(states, pack, self.spec.pooling))

@@ -19,7 +19,8 @@ _MOST_PADDING = 0.1
 class Pack:
     inputs: dict[str, Any]  # for the transformers model
     pooled: Tensor  # [texts, longest], true at the tokens that pooling reads
-    slots: Tensor | None = None  # packed only: each token's place in the flattened `pooled`
+    slots: Tensor | None = None  # each token's place in the flattened `pooled`; a traced graph has none
+    packed: bool = False
 
 
 def plan_packs(lengths: Sequence[int], budget: int, padded: bool, lanes: int = 1) -> list[list[int]]:
@@ -67,16 +68,24 @@ def make_pack(
     if types := [text.types for text in texts if text.types is not None]:
         flat["token_type_ids"] = np.concatenate(types)
 
+    slots = np.flatnonzero(real)
     if first_position is None:
         inputs: dict[str, Any] = {"attention_mask": tensor(real)}
         for name, values in flat.items():
             grid = np.full(real.shape, pad_id if name == "input_ids" else 0)
             grid[real] = values
             inputs[name] = tensor(grid)
-        return Pack(inputs, pooled)
+        return Pack(inputs, pooled, tensor(slots))
 
-    slots = np.flatnonzero(real)
     flat["position_ids"] = slots % len(columns) + first_position
     inputs = {name: tensor(values[None]) for name, values in flat.items()}
     offsets = tensor(np.concatenate([[0], lengths.cumsum()]), torch.int32)
-    return Pack({**inputs, "boundaries": Boundaries(tuple(lengths.tolist()), offsets)}, pooled, tensor(slots))
+    inputs["boundaries"] = Boundaries(tuple(lengths.tolist()), offsets)
+    return Pack(inputs, pooled, tensor(slots), packed=True)
+
+
+def output_rows(starts: np.ndarray, indices: Sequence[int]) -> np.ndarray:
+    """The rows of the texts `indices`, where text n has those from `starts[n]` up to `starts[n + 1]`."""
+    chosen = np.asarray(indices, np.int64)
+    counts = starts[chosen + 1] - starts[chosen]
+    return np.repeat(starts[chosen] - (counts.cumsum() - counts), counts) + np.arange(counts.sum())

@@ -9,7 +9,7 @@ from embedsmith.models.packing import Pack
 def pool(states: Tensor, pack: Pack, mode: str) -> Tensor:
     """`states` is `[texts, longest, width]`, or `[1, tokens, width]` when packed."""
     states = states.float()
-    if pack.slots is None:
+    if pack.slots is None or not pack.packed:
         if mode == "max":
             return states.masked_fill(~pack.pooled.unsqueeze(-1), -torch.inf).amax(1)
         return (states * _weights(pack.pooled, mode).unsqueeze(-1)).sum(1)
@@ -25,6 +25,11 @@ def pool(states: Tensor, pack: Pack, mode: str) -> Tensor:
     return result.index_add(
         0, owners, states * _weights(pack.pooled, mode).flatten()[pack.slots].unsqueeze(-1)
     )
+
+
+def unpadded(states: Tensor, pack: Pack) -> Tensor:
+    """`[tokens, width]`, text after text."""
+    return (states.squeeze(0) if pack.packed else states.flatten(0, 1)[pack.slots]).float()
 
 
 def _weights(pooled: Tensor, mode: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a training step consists of, and the one loss."""
+"""What a training step consists of, and its loss."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -20,6 +20,10 @@ class Batch:
     target: Tensor  # [queries, candidates]: each row is a distribution, from labels or from a teacher
     weight: Tensor  # [queries]: each one's share of the step's loss
     allowed: Tensor | None = None  # [queries, candidates]: false where a candidate must not be a negative
+    token_states: bool = False  # the outputs are the texts' last hidden states, [tokens, width], in order
+    # In place of the cross entropy: what `score` gives, and `target`, to a loss for each weight.
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None
+    heads: Sequence[Tensor] = ()  # trained weights outside the network that `score` uses
 
     def logits(self, outputs: Tensor) -> Tensor:
         logits = self.score(outputs)
@@ -30,15 +34,27 @@ class Batch:
         )
 
     def losses(self, logits: Tensor) -> Tensor:
-        """Each query's cross entropy."""
+        """Each query's loss."""
         target = self.target.to(logits.device)
+        if self.loss:
+            return self.loss(logits, target)
         return -(target * logits.log_softmax(1).masked_fill(target == 0, 0)).sum(1)
 
     def ranks(self, logits: Tensor) -> Tensor:
         """Where each query's most wanted candidate stands, from 1. Ties count against it."""
+        if self.loss:  # nothing is ranked, so nothing counts as a hit
+            return torch.full(self.weight.shape, torch.inf, device=logits.device)
         target = self.target.to(logits.device)
         best, place = target.max(1, keepdim=True)
         return 1 + ((logits >= logits.gather(1, place)) & (target < best)).sum(1)
+
+
+def squared_distance(outputs: Tensor, target: Tensor) -> Tensor:
+    return (outputs - target).square().sum(1)
+
+
+def cosine_distance(outputs: Tensor, target: Tensor) -> Tensor:
+    return 1 - torch.cosine_similarity(outputs, target)
 
 
 Step = Callable[[], list[Batch]]

@@ -1,7 +1,7 @@
 """Fixed groups, as AutoModel forms them: each query with one positive and its own listed negatives."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
@@ -13,7 +13,7 @@ from torch import Tensor
 from embedsmith import distributed
 from embedsmith.errors import UserError
 from embedsmith.models.tokenizing import Encoded
-from embedsmith.records import Question
+from embedsmith.records import Question, column
 from embedsmith.train.batch import Batch, Phase, Step
 from embedsmith.train.examples import Examples
 
@@ -32,24 +32,33 @@ class Grouping:
     tokens_at_once: int = 2**62  # groups that share nothing are batched up to this, over all ranks
 
 
-class _Group(NamedTuple):
+class Group(NamedTuple):
     question: Question
     keys: list[str]  # the positive first
-    known: set[str]
+    known: Container[str]
 
 
-def by_group(examples: Examples, rows: Sequence[int], grouping: Grouping, *, epochs: int, seed: int) -> Phase:
+def by_group(
+    examples: Examples,
+    rows: Sequence[int],
+    grouping: Grouping,
+    *,
+    epochs: int,
+    seed: int,
+    batches: Callable[[list[Group]], list[Batch]] | None = None,
+) -> Phase:
+    """`batches` makes a step's batches of its groups, in place of the contrastive ones."""
     if grouping.n_passages > 1:
-        for question in (examples.questions[row] for row in rows if not examples.questions[row].negatives):
+        listed = [bool(keys) for keys in column(examples.questions, "negatives")]
+        for question in (examples.questions[row] for row in rows if not listed[row]):
             raise UserError(
                 f"The question '{question.id}' has no negatives, and groups of {grouping.n_passages} "
                 "passages need at least one. Add them with `embedsmith mine`, or train an embedder with "
                 "batching=passages."
             )
     every = grouping.positives == "all"
-    items = [
-        (row, turn) for row in rows for turn in range(len(examples.questions[row].positives) if every else 1)
-    ]
+    turns = [len(keys) if every else 1 for keys in column(examples.questions, "positives")]
+    items = [(row, turn) for row in rows for turn in range(turns[row])]
     shared = grouping.local_batch_size * distributed.size()
     if grouping.in_batch and grouping.queries_per_step % shared:
         raise UserError(
@@ -62,6 +71,10 @@ def by_group(examples: Examples, rows: Sequence[int], grouping: Grouping, *, epo
             f"drop_last leaves none of the {len(items)} examples. Turn it off or lower the batch size."
         )
 
+    def step(chosen: list[tuple[int, int]]) -> list[Batch]:
+        groups = [_group(examples, row, turn, grouping.n_passages) for row, turn in chosen]
+        return batches(groups) if batches else _contrastive(examples, groups, grouping)
+
     def make_epoch(epoch: int) -> list[Step]:
         generator = torch.Generator().manual_seed(seed + epoch)  # the order of torch's DistributedSampler
         order = (
@@ -72,23 +85,20 @@ def by_group(examples: Examples, rows: Sequence[int], grouping: Grouping, *, epo
         shift = epoch if grouping.positives == "cycle" else 0
         chosen = [(items[index][0], items[index][1] + shift) for index in order[:count]]
         size = grouping.queries_per_step
-        return [
-            partial(_step, examples, chosen[start : start + size], grouping)
-            for start in range(0, count, size)
-        ]
+        return [partial(step, chosen[start : start + size]) for start in range(0, count, size)]
 
     negatives = grouping.n_passages * (shared if grouping.in_batch else 1) - 1
     description = f"{count:,} queries in fixed groups, {negatives} negatives each"
     return Phase(description, epochs, math.ceil(count / grouping.queries_per_step), make_epoch)
 
 
-def _step(examples: Examples, items: list[tuple[int, int]], grouping: Grouping) -> list[Batch]:
-    groups = []
-    for row, turn in items:
-        question = examples.questions[row]
-        positive = question.positives[turn % len(question.positives)]
-        keys = [positive, *islice(cycle(question.negatives), grouping.n_passages - 1)]
-        groups.append(_Group(question, keys, examples.known[row]))
+def _group(examples: Examples, row: int, turn: int, size: int) -> Group:
+    question = examples.questions[row]
+    positive = question.positives[turn % len(question.positives)]
+    return Group(question, [positive, *islice(cycle(question.negatives), size - 1)], examples.known[row])
+
+
+def _contrastive(examples: Examples, groups: list[Group], grouping: Grouping) -> list[Batch]:
     if grouping.in_batch:
         shared = grouping.local_batch_size * distributed.size()
         parts = [len(groups[start : start + shared]) for start in range(0, len(groups), shared)]
@@ -106,14 +116,14 @@ def _step(examples: Examples, items: list[tuple[int, int]], grouping: Grouping) 
     ]
 
 
-def _texts(examples: Examples, groups: list[_Group]) -> list[Encoded]:
+def _texts(examples: Examples, groups: list[Group]) -> list[Encoded]:
     wanted = [(group.question, key) for group in groups for key in group.keys]
     if examples.tokenizer.spec.kind == "reranker":
         return examples.pairs(wanted)
     return examples.queries([group.question for group in groups]) + examples.passages(wanted)
 
 
-def _batch(examples: Examples, groups: list[_Group], weight: Tensor, grouping: Grouping) -> Batch:
+def _batch(examples: Examples, groups: list[Group], weight: Tensor, grouping: Grouping) -> Batch:
     texts = _texts(examples, groups)
     distinct = {id(text): text for text in texts}
     place = {key: index for index, key in enumerate(distinct)}

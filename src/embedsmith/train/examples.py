@@ -1,4 +1,4 @@
-"""A training set as the model reads it. Each text is tokenized once, when it is first needed."""
+"""A training set as the model reads it. A text is tokenized when it is first needed, and kept for a while."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -6,6 +6,8 @@ from itertools import groupby
 from embedsmith.formats.training import known_positives
 from embedsmith.models.tokenizing import Encoded, TextTokenizer
 from embedsmith.records import Question, Role, TrainingSet
+
+_MOST_TEXTS_KEPT = 50_000
 
 
 class Examples:
@@ -31,13 +33,15 @@ class Examples:
         return self._texts("passage", [(question, self.data.passages[key]) for question, key in wanted])
 
     def pairs(self, wanted: Sequence[tuple[Question, str]]) -> list[Encoded]:
+        self._forget_if_full()
         keys = [(question.text, self.data.passages[key]) for question, key in wanted]
         new = [key for key in dict.fromkeys(keys) if key not in self._tokens]
         self._tokens.update(zip(new, self.tokenizer.pairs(new, self._lengths["passage"]), strict=True))
         return [self._tokens[key] for key in keys]
 
     def _texts(self, role: Role, texts: list[tuple[Question, str]]) -> list[Encoded]:
-        keys = [(role, self._prefix(role, question), text) for question, text in texts]
+        self._forget_if_full()
+        keys = [(role, self.prefix(role, question), text) for question, text in texts]
         for prefix, group in groupby(
             sorted({key for key in keys if key not in self._tokens}), lambda key: key[1]
         ):
@@ -46,7 +50,11 @@ class Examples:
             self._tokens.update(zip(new, tokens, strict=True))
         return [self._tokens[key] for key in keys]
 
-    def _prefix(self, role: Role, question: Question) -> str:
+    def _forget_if_full(self) -> None:
+        if len(self._tokens) > _MOST_TEXTS_KEPT:
+            self._tokens.clear()
+
+    def prefix(self, role: Role, question: Question) -> str:
         if not self._use_instructions:
             return self.tokenizer.spec.prefix(role)
         instruction = getattr(self.data.instructions.get(question.corpus_id), role, "")

@@ -18,7 +18,7 @@ from torch import Tensor
 from embedsmith import distributed
 from embedsmith.models.lanes import count_lanes, in_lanes
 from embedsmith.models.model import TextModel
-from embedsmith.models.packing import plan_packs
+from embedsmith.models.packing import output_rows, plan_packs
 from embedsmith.train.batch import Batch
 
 _MOST_CPU_ACTIVATION_BYTES = 8 << 30
@@ -36,16 +36,20 @@ class Runner:
         """Add this rank's part of the gradients. Returns the weighted loss and accuracy."""
         packs, kept, lanes = self._packs(batch)
         results = self._forward(batch, packs, seed, kept, lanes)
-        outputs = self._joined(batch, packs, results).requires_grad_()
-        logits = batch.logits(outputs)
+        outputs, starts = self._joined(batch, packs, results)
+        logits = batch.logits(outputs.requires_grad_())
         weight = batch.weight.to(outputs.device)
         loss = batch.losses(logits) @ weight
-        (upstream,) = torch.autograd.grad(loss, outputs)
+        upstream, *of_heads = torch.autograd.grad(loss, [outputs, *batch.heads])
+        _accumulate(batch.heads, [whole / distributed.size() for whole in of_heads])  # the ranks add up
         weights = [weight for weight in self.model.network.parameters() if weight.requires_grad]
 
         def backward(index: int) -> Sequence[Tensor | None]:
             result = results[index] if index >= kept else self._pass(batch, packs, index, seed, True)
-            direction = upstream[packs[index]] if packs[index] else torch.zeros_like(result)
+            if not result.requires_grad:  # all that these texts pass through is frozen
+                return ()
+            rows = output_rows(starts, packs[index])
+            direction = upstream[rows] if packs[index] else torch.zeros_like(result)
             if lanes > 1:
                 return torch.autograd.grad(result, weights, direction, allow_unused=True)
             result.backward(direction)
@@ -53,15 +57,14 @@ class Runner:
 
         # The lanes' gradients are added here, in a fixed order, so that a run repeats bit for bit.
         for gradients in in_lanes(backward, reversed(range(len(packs))), lanes):
-            for each, gradient in zip(weights, gradients, strict=False):
-                if gradient is not None:
-                    each.grad = gradient.to_dense() if each.grad is None else each.grad.add_(gradient)
+            _accumulate(weights, gradients)
         return loss.detach(), (batch.ranks(logits) == 1).float() @ weight
 
     @torch.no_grad()
     def logits(self, batch: Batch) -> Tensor:
         packs, _, lanes = self._packs(batch)
-        return batch.logits(self._joined(batch, packs, self._forward(batch, packs, 0, len(packs), lanes)))
+        results = self._forward(batch, packs, 0, len(packs), lanes)
+        return batch.logits(self._joined(batch, packs, results)[0])
 
     def _packs(self, batch: Batch) -> tuple[list[list[int]], int, int]:
         """This rank's packs, the first whose activations are kept, and how many run at once.
@@ -104,15 +107,24 @@ class Runner:
         if self.random:
             torch.manual_seed(hash((seed, distributed.rank(), index)))
         with torch.set_grad_enabled(keep):
-            return network(network.pack([batch.texts[text] for text in packs[index] or [0]]))
+            pack = network.pack([batch.texts[text] for text in packs[index] or [0]])
+            return network(pack, batch.token_states)
 
-    def _joined(self, batch: Batch, packs: list[list[int]], results: list[Tensor]) -> Tensor:
-        outputs = torch.zeros(len(batch.texts), self.model.dimension, device=self.model.network.device)
+    def _joined(
+        self, batch: Batch, packs: list[list[int]], results: list[Tensor]
+    ) -> tuple[Tensor, np.ndarray]:
+        outputs, starts = self.model.blank_outputs(batch.texts, batch.token_states)
         if filled := [result.detach() for pack, result in zip(packs, results, strict=True) if pack]:
-            outputs[[index for pack in packs for index in pack]] = torch.cat(filled)
+            outputs[output_rows(starts, [index for pack in packs for index in pack])] = torch.cat(filled)
         if distributed.size() > 1:
             dist.all_reduce(outputs)
-        return outputs
+        return outputs, starts
+
+
+def _accumulate(weights: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
+    for weight, gradient in zip(weights, gradients, strict=False):
+        if gradient is not None:
+            weight.grad = gradient.to_dense() if weight.grad is None else weight.grad.add_(gradient)
 
 
 def balance(lengths: list[int], ranks: int) -> list[list[int]]:
