@@ -1,9 +1,11 @@
 """AutoModel configs for tiny models, and a plain padded trainer written from AutoModel's guide."""
 
+import hashlib
 import json
 import math
 import re
 
+import numpy as np
 import yaml
 
 import tiny
@@ -55,6 +57,21 @@ def rows(count=14):
         {"query": own["query"], "pos_doc": own["pos_doc"], "neg_doc": first["pos_doc"] + second["pos_doc"]}
         for own, first, second in zip(texts, texts, texts, strict=True)
     ]
+
+
+def teacher_cache(folder, teacher, rows):
+    """The embedder's vectors of inline rows, in the layout of AutoModel's teacher cache."""
+    queries = list(dict.fromkeys(row["query"] for row in rows))
+    docs = list(dict.fromkeys(text for row in rows for text in row["pos_doc"] + row["neg_doc"]))
+    folder.mkdir()
+    np.save(folder / "queries.npy", teacher.encode_queries(queries).astype("float16"))
+    np.save(folder / "docs.npy", teacher.encode_passages(docs).astype("float16"))
+    index = {"dim": teacher.dimension, "num_queries": len(queries), "num_docs": len(docs)}
+    for key, texts in {"query_hashes": queries, "doc_hashes": docs}.items():
+        index[key] = {hashlib.sha256(text.encode()).hexdigest(): row for row, text in enumerate(texts)}
+    (folder / "index.json").write_text(json.dumps(index))
+    (folder / "manifest.json").write_text("{}")
+    return folder
 
 
 def history(folder, name="training"):

@@ -14,6 +14,10 @@ from embedsmith.settings import (
     SpecSettings,
     StageSettings,
 )
+from embedsmith.train.distill.config import DistillSettings
+
+# These count in a run's fingerprint only when they are set, so that older checkpoints still resume.
+_ADDED_LATER = {"matryoshka_dims", "frozen_modules", *DistillSettings.model_fields}
 
 
 class Source(Settings):
@@ -24,7 +28,7 @@ class Source(Settings):
 Sources = str | list[str | Source] | Source
 
 
-class TrainConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
+class TrainConfig(DistillSettings, StageSettings, LoadSettings, SpecSettings, PairSettings):
     kind: Literal["embedder", "reranker"] = "embedder"
     """What is trained. The embed and rerank commands set it."""
     base_model: str | None = None
@@ -82,6 +86,8 @@ class TrainConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
     """Leave out the groups that do not fill a local batch on every rank."""
     temperature: PositiveFloat | None = None
     """Divides the scores in the loss. Default: 1/30 by passage, 0.02 in groups, 1 for rerankers."""
+    matryoshka_dims: list[PositiveInt] | None = None
+    """Also train each vector's first dimensions, at these sizes, to work alone, as in [256,128,64]."""
 
     num_epochs: PositiveInt | None = None
     """Passes over the questions. Default: 3, or 1 for a reranker. Cut-out queries are seen once."""
@@ -112,6 +118,8 @@ class TrainConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
     """Gradients are clipped to this norm."""
     dropout: bool = False
     """Use the model's own dropout. It nearly doubles the time of a CPU step."""
+    frozen_modules: list[str] = Field(default_factory=list)
+    """Wildcard patterns of the parts of the model that are not trained, as in ["*vision*"]."""
 
     lora_dim: PositiveInt | None = None
     """Train LoRA adapters of this rank instead of all weights."""
@@ -174,7 +182,12 @@ class TrainConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
             )
         if self.kind == "embedder" and self.pair_changes():
             raise ValueError("prompt_template, rerank_max_length and score_temperature are for rerankers")
-        if self.train_n_passages == 1 and self.grouped and not self.in_batch_negatives:
+        if self.kind == "reranker" and (self.distils or self.matryoshka_dims):
+            raise ValueError("A teacher and matryoshka_dims are for embedders")
+        if self.distill_losses and self.batching == "passages":
+            raise ValueError("AutoModel's distillation losses need fixed groups. Remove batching")
+        shares = self.in_batch_negatives or self.distill_losses
+        if self.train_n_passages == 1 and self.grouped and not shares:
             raise ValueError("Groups of one passage have no negatives. Use more, or in-batch negatives")
         if self.use_dora and self.lora_dropout and self.lora_dropout_position == "post":
             raise ValueError("DoRA takes dropout only on its input. Set the dropout's position to pre")
@@ -195,6 +208,7 @@ class TrainConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
             or self.local_batch_size
             or self.train_n_passages
             or self.in_batch_negatives
+            or self.distill_losses
         )
         return self.batching == "groups" or (
             self.batching is None and (self.kind == "reranker" or bool(sized))
@@ -208,14 +222,20 @@ class TrainConfig(StageSettings, LoadSettings, SpecSettings, PairSettings):
         return self.spec_changes() | self.pair_changes() | parts
 
     def mathematics(self) -> dict[str, Any]:
-        """The settings that can change the trained weights. Models and data count by content, elsewhere."""
+        """The settings that can change the trained weights. Models and data count by their content."""
         incidental = """base_model train_data_path val_data_path device attn_implementation trust_remote_code
             max_tokens_in_memory activation_checkpointing strategy timeout_minutes checkpoint_dir
             save_checkpoints checkpoint_every_steps save_checkpoint_every_epoch val_every_steps
             validate_checkpoints val_n_passages max_recent_checkpoints async_checkpoints restore_from
             preemption_signal loss_average_window_steps wandb log_remote_every_steps"""
-        values = self.identity(*incidental.split())
-        return {key: value for key, value in values.items() if key in TrainConfig.model_fields}
+        fields = TrainConfig.model_fields
+        unset = [
+            name
+            for name in _ADDED_LATER
+            if getattr(self, name) == fields[name].get_default(call_default_factory=True)
+        ]
+        values = self.identity(*incidental.split(), *unset) | self.teacher_digests()
+        return {key: value for key, value in values.items() if key in fields}
 
 
 def plain(sources: Sources) -> list[Any]:

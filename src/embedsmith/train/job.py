@@ -4,12 +4,14 @@ import logging
 import signal
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from embedsmith import distributed
@@ -23,11 +25,13 @@ from embedsmith.progress import duration
 from embedsmith.records import TrainingSet
 from embedsmith.search.vectors import VectorCache
 from embedsmith.train import lora, recipe
-from embedsmith.train.batch import Phase
+from embedsmith.train.batch import Phase, Plan
 from embedsmith.train.checkpoints import STATE_FILE, Checkpoints, progress_of
 from embedsmith.train.config import TrainConfig
+from embedsmith.train.distill.plan import distillation_plan
 from embedsmith.train.gradients import Runner, tokens_that_fit
 from embedsmith.train.loop import fit, validate
+from embedsmith.train.matryoshka import nested_phase, trained_sizes
 from embedsmith.train.monitor import Monitor, Snapshot
 from embedsmith.train.optimizer import Optimizer, shard
 
@@ -60,11 +64,15 @@ def run_training(
         sharded = config.strategy == "fsdp2" and distributed.size() > 1
         cache = cache or VectorCache(checkpoints.folder / STATE_DIR / "vectors")
         _ = model.identity  # taken before adapters are added: untrained, they change no vector
+        sizes = trained_sizes(config.matryoshka_dims, model.dimension) if config.matryoshka_dims else None
         _add_adapter(config, model)
+        _freeze(config, model.network)
         tokens = config.max_tokens_in_memory or tokens_that_fit(
             model, config.activation_checkpointing, sharded
         )
-        plan = recipe.training_plan(config, data, model, tokens, cache)
+        plan, heads = _plan(config, data, model, tokens, cache)
+        if sizes:
+            plan = Plan(*(nested_phase(phase, sizes, model.spec.l2_normalize) for phase in plan.phases))
         validating = held_out and (config.val_every_steps or config.validate_checkpoints)
         checks = recipe.validation_plan(config, held_out, model, tokens) if held_out and validating else None
         start = distributed.on_first_rank(lambda: checkpoints.open(config.restore_from, replace))
@@ -86,6 +94,8 @@ def run_training(
             eps=config.adam_eps,
             max_grad_norm=config.max_grad_norm,
             embedding_lr_factor=recipe.embedding_lr_factor(config, data, model),
+            heads=heads,
+            head_lr_factor=config.distill_losses.projection_lr_factor if config.distill_losses else 1,
         )
         total = min(len(plan), config.max_steps or len(plan))
         steps = range(_restore(optimizer, start) if start else 0, total)
@@ -113,7 +123,30 @@ def run_training(
     if stop_signal and not finished:
         log.warning("Stopped by %s. Run the same command to go on.", stop_signal.name)
         raise SystemExit(128 + stop_signal)
-    return distributed.on_first_rank(partial(_summary, checkpoints, total))
+    return distributed.on_first_rank(partial(_summary, checkpoints, total)) | {"matryoshka_dims": sizes}
+
+
+def _plan(
+    config: TrainConfig, data: TrainingSet, model: TextModel, tokens: int, cache: VectorCache
+) -> tuple[Plan, dict[str, Tensor]]:
+    if config.distils and isinstance(model, Embedder):
+        return distillation_plan(config, data, model, tokens, cache)
+    return recipe.training_plan(config, data, model, tokens, cache), {}
+
+
+def _freeze(config: TrainConfig, network: Network) -> None:
+    if not config.frozen_modules:
+        return
+    frozen = [
+        module.requires_grad_(False)
+        for name, module in network.named_modules()
+        if any(fnmatchcase(name, pattern) for pattern in config.frozen_modules)
+    ]
+    parts = ", ".join(f"model.{name}" for name, _ in network.model.named_children())
+    if not frozen:
+        log.warning("Nothing is frozen: %s matches no part of the model (%s).", config.frozen_modules, parts)
+    if not any(weight.requires_grad for weight in network.parameters()):
+        raise UserError(f"Freezing {config.frozen_modules} leaves nothing to train. The model has: {parts}.")
 
 
 def _add_adapter(config: TrainConfig, model: TextModel) -> Any:

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from safetensors.torch import save_file
 from torch import Tensor
@@ -36,6 +37,10 @@ class Snapshot:
         weights = {
             name.removeprefix("weight/"): each for name, each in state.items() if name.startswith("weight/")
         }
+        if "projection.weight" in weights:  # a distilled student's, under AutoModel's file name and keys
+            weight, bias = weights.pop("projection.weight"), weights.pop("projection.bias")
+            sizes = {"in_features": weight.shape[1], "out_features": weight.shape[0]}
+            torch.save({"weight": weight, "bias": bias, **sizes}, folder.parent / "projection.pt")
         unknown = self._model.network.load_state_dict(weights, strict=False).unexpected_keys
         assert not unknown
         if self._adapter:

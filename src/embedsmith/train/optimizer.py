@@ -1,6 +1,7 @@
 """AdamW on fp32 weights, its schedule, and how the ranks combine their gradients."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,20 +62,26 @@ class Optimizer:
         eps: float = 1e-8,
         max_grad_norm: float | None = 1.0,
         embedding_lr_factor: float = 1.0,
+        heads: Mapping[str, Tensor] | None = None,
+        head_lr_factor: float = 1.0,
     ) -> None:
+        """`heads` are trained weights outside the network. They are never sharded, and do not decay."""
         self._sharded, self._max_norm = sharded, max_grad_norm
-        self.weights = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+        self.weights: dict[str, Tensor] = {
+            name: weight for name, weight in network.named_parameters() if weight.requires_grad
+        }
         words = network.model.get_input_embeddings()
         groups: dict[tuple[float, float], list[Tensor]] = {}
         for name, weight in self.weights.items():
             factor = embedding_lr_factor if weight is words.weight else 1.0
             decay = 0.0 if name.endswith(".bias") or "norm" in name.lower() else weight_decay
             groups.setdefault((factor, decay), []).append(weight)
+        listed = list(groups.items())
+        if heads:  # a group of their own, as one fused step cannot mix sharded with plain tensors
+            listed.append(((head_lr_factor, 0.0), list(heads.values())))
+            self.weights |= heads
         self._adam = torch.optim.AdamW(
-            [
-                {"params": weights, "factor": key[0], "weight_decay": key[1]}
-                for key, weights in groups.items()
-            ],
+            [{"params": weights, "factor": key[0], "weight_decay": key[1]} for key, weights in listed],
             betas=betas,
             eps=eps,
             fused=network.device.type in ("cpu", "cuda"),
@@ -88,17 +95,19 @@ class Optimizer:
             # A dense gradient for the whole vocabulary would be built anew for every pack.
             words.sparse = network.device.type == "cpu"
 
+    @torch.no_grad()
     def combine_gradients(self) -> float:
         """Sum the ranks' parts, clip, and return the norm from before clipping."""
+        parts = [weight.grad for weight in self.weights.values() if weight.grad is not None]
         if self._sharded:
-            gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-            torch._foreach_mul_(gradients, distributed.size())  # FSDP took the mean
+            gradients = [_own_part(each) for each in parts]
+            torch._foreach_mul_(gradients, distributed.size())  # FSDP took the mean, and a head has its share
         else:
             gradients = [self._flat]
             if distributed.size() > 1:
                 dist.all_reduce(self._flat)
-        parts = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-        norm = float(_whole(nn.utils.get_total_norm(parts)))
+        kinds = ([each for each in parts if _is_sharded(each) == kind] for kind in (True, False))
+        norm = math.hypot(*(float(_whole(nn.utils.get_total_norm(each))) for each in kinds if each))
         if self._max_norm is not None and norm > self._max_norm:
             torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
         return norm
@@ -142,12 +151,20 @@ class Optimizer:
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def _is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
 def _whole(tensor: Any) -> Tensor:
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return tensor.full_tensor() if _is_sharded(tensor) else tensor
+
+
+def _own_part(tensor: Any) -> Tensor:
+    return tensor.to_local() if _is_sharded(tensor) else tensor
 
 
 def _like(whole: Tensor, weight: Any) -> Tensor:
-    if not hasattr(weight, "device_mesh"):
+    if not _is_sharded(weight):
         return whole.to(weight.device, copy=True)
     from torch.distributed.tensor import distribute_tensor
 

@@ -1,0 +1,1 @@
+"""A small embedder learns from a larger one."""
