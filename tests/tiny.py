@@ -98,6 +98,23 @@ def make_model(folder, family="bert", classifier=False, **changes):
     return folder
 
 
+def make_two_towers(base_folder, folder):
+    """Save a model with other weights for its queries, and return the queries' and the passages' model."""
+    import torch
+
+    from embedsmith.models.embedder import Embedder
+    from embedsmith.models.towers import save_two_towers
+
+    tuned, base = (Embedder.load(base_folder, "cpu", query_prefix="find: ") for _ in range(2))
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for weight in tuned.network.parameters():
+            weight.add_(torch.randn_like(weight), alpha=0.03)
+    tuned.save(folder.with_name("tuned"))
+    save_two_towers(folder.with_name("tuned"), base, folder)
+    return tuned, base
+
+
 def labelled_rows(count=24, seed=0, negatives=3):
     """Inline training rows: each query takes words from its own passage."""
     rng = random.Random(seed)

@@ -86,8 +86,10 @@ class SpecSettings(Settings):
     """Tokens read of a query. Default: the model's own."""
     passage_max_length: PositiveInt | None = None
     """Tokens read of a passage. Default: the model's own."""
-    pooling: Literal["avg", "mean", "cls", "last", "max", "weighted_avg"] | None = None
-    """How token states become one vector. Default: the model's own, else avg."""
+    pooling: (
+        Literal["avg", "mean", "cls", "last", "max", "weighted_avg", "colbert", "multi_vector"] | None
+    ) = None
+    """How token states become one vector; colbert keeps them all. Default: the model's own, else avg."""
     l2_normalize: bool | None = None
     """Scale vectors to length 1. Default: the model's own, else true."""
     add_bos_token: bool | None = None
@@ -96,6 +98,12 @@ class SpecSettings(Settings):
     """Force the end token onto each text."""
     is_causal: bool | None = None
     """Whether a decoder's tokens see only earlier ones. Default: the model's own."""
+    use_text_in_document: bool | None = None
+    """Read the text that comes with an image too. Default: the model's own, else true."""
+    max_input_tiles: PositiveInt | None = None
+    """The most tiles that llama_nemotron_vl cuts an image into. Default: the model's own."""
+    image_longest_edge: PositiveInt | None = None
+    """Scale larger images down to this many pixels. Default: the model's own."""
 
     def spec_changes(self) -> dict[str, Any]:
         """Keyword arguments for `Embedder.load`."""

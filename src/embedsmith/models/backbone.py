@@ -9,6 +9,7 @@ import transformers
 from safetensors import SafetensorError
 
 from embedsmith.errors import UserError
+from embedsmith.models.images import DUAL_ENCODERS, NEMOTRON
 from embedsmith.models.source import read_json
 from embedsmith.models.spec import ModelSpec
 
@@ -29,6 +30,8 @@ def load_backbone(
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = _load_config(folder, trust_remote_code)
+    if config.model_type == NEMOTRON and spec.is_causal is not None:  # its layers read this as they are built
+        config.llm_config.is_causal = spec.is_causal
     auto = transformers.AutoModelForTextEncoding if config.is_encoder_decoder else transformers.AutoModel
     if classifier:
         config.get_text_config().num_labels = config.num_labels = 1
@@ -76,9 +79,13 @@ def _load_config(folder: Path, trust_remote_code: bool) -> Any:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     # NVIDIA's bidirectional classes are the stock ones without the causal mask; the spec holds the rest.
     theirs = ("model_type", "auto_map", "architectures", "pooling", "temperature")
-    return transformers.AutoConfig.for_model(
-        stock_type, **{k: v for k, v in values.items() if k not in theirs}
-    )
+
+    def stock(values: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in values.items() if key not in theirs}
+        return kept | {"model_type": values["model_type"].removesuffix("_bidirec")}
+
+    inner = {"text_config": stock(values["text_config"])} if values.get("text_config") else {}
+    return transformers.AutoConfig.for_model(**stock(values) | inner)
 
 
 def _extract(model: Any, path: str, classifier: bool) -> Any:
@@ -100,6 +107,9 @@ def _extract(model: Any, path: str, classifier: bool) -> Any:
 
 
 def _set_causality(model: Any, is_causal: bool | None) -> None:
+    """Only the language tower reads the text config, so a vision tower stays as it is."""
+    if model.config.model_type in DUAL_ENCODERS:  # each was trained with one mask, and pools by it
+        return
     is_decoder = any(getattr(module, "is_causal", False) is True for module in model.modules())
     if is_causal and not is_decoder:
         raise UserError(

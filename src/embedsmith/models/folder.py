@@ -8,10 +8,10 @@ from typing import Any
 
 from embedsmith.artifacts import write_json
 from embedsmith.errors import UserError
-from embedsmith.models.source import read_json
-from embedsmith.models.spec import DenseSpec, Kind, ModelSpec
+from embedsmith.models.source import ROUTER_FILE, TOWERS, read_json, tower_folder
+from embedsmith.models.spec import IMAGE_FIELDS, DenseSpec, Kind, ModelSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 2 adds token vectors and image settings; a folder without them is written as 1
 NEMOTRON_TEMPLATE = "question:{query} \n \n passage:{passage}"
 
 _OWN_FILE = "embedsmith.json"
@@ -24,6 +24,8 @@ _POOLING_FLAGS = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
+_OF_TOKENS = {"module_input_name": "token_embeddings"}
+_UNSTATED_POSITIONS = {"clip": 77, "siglip": 64, "siglip2": 64}
 _POSITIONS_START_AT_2 = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer")
 
 
@@ -36,7 +38,7 @@ def folder_kind(folder: Path) -> Kind:
 
 
 def read_spec(folder: Path, kind: Kind | None = None) -> ModelSpec:
-    kind = kind or folder_kind(folder)
+    folder, kind = tower_folder(folder), kind or folder_kind(folder)
     config = read_json(folder / "config.json")
     text = config.get("text_config") or config.get("llm_config") or config
     own = read_json(folder / _OWN_FILE)
@@ -46,7 +48,8 @@ def read_spec(folder: Path, kind: Kind | None = None) -> ModelSpec:
     general = read_json(folder / "config_sentence_transformers.json")
 
     offset = 2 if text.get("model_type") in _POSITIONS_START_AT_2 else 0
-    limit = text.get("max_position_embeddings", text.get("n_positions", 512)) - offset
+    unstated = _UNSTATED_POSITIONS.get(config.get("model_type"), 512)
+    limit = text.get("max_position_embeddings", text.get("n_positions", unstated)) - offset
     tokenizer_limit = read_json(folder / "tokenizer_config.json").get("model_max_length")
     length = int(min(transformer.get("max_seq_length") or tokenizer_limit or limit, limit))
     legacy = str(text.get("model_type")).endswith("_bidirec")
@@ -71,6 +74,11 @@ def read_spec(folder: Path, kind: Kind | None = None) -> ModelSpec:
             # Search is by dot product, so a model that is compared by cosine is normalised.
             "l2_normalize": general.get("similarity_fn_name") != "dot",
         }
+        if config.get("model_type") == "llama_nemotron_vl" and not prompts:
+            values |= _nemotron_inputs(config | read_json(folder / "processor_config.json"), limit)
+        if general.get("model_type") in ("MultiVectorEncoder", "ColBERT"):
+            _require_plain_tokens(folder, general, transformer)
+            values |= {"pooling": "colbert", "l2_normalize": False}
     else:
         values |= {
             "l2_normalize": False,
@@ -81,6 +89,26 @@ def read_spec(folder: Path, kind: Kind | None = None) -> ModelSpec:
     if kind == folder_kind(folder):
         values |= _read_modules(folder) | own
     return ModelSpec(kind=kind, position_limit=limit, **values)
+
+
+def _nemotron_inputs(processor: dict[str, Any], limit: int) -> dict[str, Any]:
+    values = {}
+    for role in ("query", "passage"):
+        prefix = processor.get(f"{role}_prefix", f"{role}:")
+        values[f"{role}_prefix"] = f"{prefix} " if prefix else ""
+        if length := processor.get(f"{role[0]}_max_length"):
+            values[f"{role}_max_length"] = min(length, limit)
+    return values
+
+
+def _require_plain_tokens(folder: Path, general: dict[str, Any], transformer: dict[str, Any]) -> None:
+    masks = [read_json(path) for path in folder.glob("*MultiVectorMask/config.json")]
+    skips = any(mask.get("skiplist_words") or mask.get("keep_only_token_ids") for mask in masks)
+    if skips or general["model_type"] == "ColBERT" or transformer.get("query_expansion"):
+        raise UserError(
+            f"{folder} is a ColBERT model with marker tokens, query expansion or a skip list, which "
+            "embedsmith cannot run. Start from an embedding model, with pooling=colbert."
+        )
 
 
 def _read_modules(folder: Path) -> dict[str, Any]:
@@ -99,7 +127,7 @@ def _read_modules(folder: Path) -> dict[str, Any]:
             values["dense"] += (DenseSpec(*shape, activation, module["path"]),)
         elif name == "Normalize":
             values["l2_normalize"] = True
-        elif name != "Transformer" or module["path"]:
+        elif name != "MultiVectorMask" and (name != "Transformer" or module["path"]):
             raise UserError(
                 f"{folder / 'modules.json'} lists a {name} module in '{module['path']}', which embedsmith "
                 "cannot run. Use a model of a Transformer, then Pooling, plain Dense layers and Normalize."
@@ -110,11 +138,13 @@ def _read_modules(folder: Path) -> dict[str, Any]:
 def write_spec(folder: Path, spec: ModelSpec, width: int, pooled: bool) -> list[Path]:
     """Write the spec, and return the subfolder for each Dense layer's weights.
 
-    `width` is the size of a token state; `pooled` is false for a stock classifier, which pools by itself.
+    `width` is the size of a token state; `pooled` is false for a model that pools by itself.
     """
     modules: list[tuple[str, dict[str, Any] | None]] = [("Transformer", None)]
-    own: dict[str, Any] = {}
-    if pooled:
+    own = {key: value for key in IMAGE_FIELDS if (value := getattr(spec, key)) != getattr(ModelSpec, key)}
+    version = FORMAT_VERSION if own or spec.by_token else 1
+    of_tokens = _OF_TOKENS if spec.by_token else {}
+    if pooled and not spec.by_token:
         # sentence-transformers has no plain sum; after normalising, it is the mean.
         mode = "mean" if spec.pooling == "sum" else spec.pooling
         flags = {flag: name == mode for name, flag in _POOLING_FLAGS.items()}
@@ -129,9 +159,9 @@ def write_spec(folder: Path, spec: ModelSpec, width: int, pooled: bool) -> list[
             {"module_output_name": "scores"} if spec.kind == "reranker" and layer is spec.dense[-1] else {}
         )
         function = _IDENTITY if layer.activation == "Identity" else activation
-        modules.append(("Dense", {**config, "activation_function": function, **output}))
+        modules.append(("Dense", {**config, "activation_function": function, **output, **of_tokens}))
     if spec.l2_normalize:
-        modules.append(("Normalize", None))
+        modules.append(("Normalize", of_tokens or None))
 
     transformer: dict[str, Any] = {
         "max_seq_length": spec.passage_max_length,
@@ -143,6 +173,8 @@ def write_spec(folder: Path, spec: ModelSpec, width: int, pooled: bool) -> list[
             "default_prompt_name": None,
             "similarity_fn_name": "cosine" if spec.l2_normalize else "dot",
         }
+        if spec.by_token:
+            general |= {"model_type": "MultiVectorEncoder", "similarity_fn_name": "maxsim"}
         own |= (
             {"query_max_length": spec.query_max_length}
             if spec.query_max_length != spec.passage_max_length
@@ -166,11 +198,32 @@ def write_spec(folder: Path, spec: ModelSpec, width: int, pooled: bool) -> list[
     write_json(folder / "modules.json", listing)
     write_json(folder / "sentence_bert_config.json", transformer)
     write_json(folder / "config_sentence_transformers.json", general)
-    write_json(folder / _OWN_FILE, {"version": FORMAT_VERSION, **own})
+    write_json(folder / _OWN_FILE, {"version": version, **own})
     for path, (_, module_config) in zip(paths, modules, strict=True):
         if module_config is not None:
             write_json(folder / path / "config.json", module_config)
     return [folder / path for path in paths if path.endswith("Dense")]
+
+
+def write_router(folder: Path) -> None:
+    """Join the models in `query/` and `document/` as sentence-transformers' Router does."""
+    routes = {
+        name: {
+            Path(name, module["path"]).as_posix(): module["type"]
+            for module in read_json(folder / name / "modules.json")
+        }
+        for name in TOWERS.values()
+    }
+    router = {
+        "types": {path: kind for modules in routes.values() for path, kind in modules.items()},
+        "structure": {name: list(modules) for name, modules in routes.items()},
+        "parameters": {"default_route": TOWERS["passage"], "allow_empty_key": True},
+    }
+    write_json(folder / ROUTER_FILE, router)
+    module = {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Router"}
+    write_json(folder / "modules.json", [module])
+    general = "config_sentence_transformers.json"
+    write_json(folder / general, read_json(tower_folder(folder) / general))
 
 
 def add_older_keys(folder: Path, spec: ModelSpec) -> None:
@@ -201,7 +254,7 @@ def add_older_keys(folder: Path, spec: ModelSpec) -> None:
 
     # transformers 4 would run a bidirectional decoder causally, and its users would drop a pair template.
     # It does not know the class TokenizersBackend, and so refuses such a folder.
-    if config.get("is_causal") is False or spec.prompt_template is not None:
+    if (config.get("text_config") or config).get("is_causal") is False or spec.prompt_template is not None:
         path = folder / "tokenizer_config.json"
         write_json(path, read_json(path) | {"tokenizer_class": "TokenizersBackend"})
 

@@ -17,11 +17,14 @@ from embedsmith.artifacts import fingerprint
 from embedsmith.errors import UserError
 from embedsmith.models.backbone import load_backbone
 from embedsmith.models.device import compute_dtype, pack_budget, pick_device
+from embedsmith.models.dual import DualNetwork
 from embedsmith.models.folder import add_older_keys, folder_kind, write_spec
+from embedsmith.models.images import DUAL_ENCODERS
 from embedsmith.models.lanes import count_lanes, in_lanes
 from embedsmith.models.network import Network
-from embedsmith.models.packing import output_rows, plan_packs
-from embedsmith.models.source import resolve_model
+from embedsmith.models.packing import output_rows
+from embedsmith.models.rows import all_finite, blank_rows, split_rows
+from embedsmith.models.source import has_two_towers, resolve_model
 from embedsmith.models.spec import Kind, ModelSpec
 from embedsmith.models.tokenizing import Encoded, TextTokenizer
 
@@ -47,7 +50,7 @@ class TextModel:
         """The length of a vector."""
         if self.network.classifier:
             return 1
-        return self.spec.dense[-1].out_features if self.spec.dense else self.network.width
+        return self.spec.dense[-1].out_features if self.spec.dense else self.network.pooled_width
 
     @classmethod
     def load(
@@ -70,6 +73,11 @@ class TextModel:
         folder, device = resolve_model(name), pick_device(device)
         if cls.kind == "embedder" and folder_kind(folder) == "reranker":
             raise UserError(f"{name} is a reranker, not an embedding model. Use the rerank commands for it.")
+        if has_two_towers(folder):
+            raise UserError(
+                f"{name} holds two models, one for queries and one for passages, and only one can be "
+                f"trained. Name {folder / 'document'} to tune the queries for the same index again."
+            )
         texts = TextTokenizer.load(name, trust_remote_code, cls.kind, tokenizer, **spec_changes)
         spec = texts.spec
         classifier = cls.kind == "reranker" and not spec.dense
@@ -82,7 +90,8 @@ class TextModel:
             extract_submodel=extract_submodel,
             new_head=new_head or trainable,
         )
-        network = Network(model, spec, texts.pad_id, classifier)
+        wrapper = DualNetwork if model.config.model_type in DUAL_ENCODERS else Network
+        network = wrapper(model, spec, texts.pad_id, classifier)
         for layer, layer_spec in zip(network.dense, spec.dense, strict=True):
             path = folder / str(layer_spec.path) / "model.safetensors"
             if not path.is_file():
@@ -96,6 +105,7 @@ class TextModel:
                     f"{name} has its own scoring head. Remove the pooling and temperature of the model."
                 )
             network = network.without_stock_head()
+        network.images = texts.images = None if extract_submodel else texts.images
         network.to(device).eval().pack_if_exact()
         return cls(network, texts, folder)
 
@@ -112,7 +122,9 @@ class TextModel:
             network.model.config.pad_token_id = self.tokenizer.pad_id
         network.model.save_pretrained(folder)
         add_older_keys(folder, spec)
-        paths = write_spec(folder, spec, network.width, pooled=not network.classifier)
+        paths = write_spec(
+            folder, spec, network.width, pooled=not (network.classifier or network.pools_itself)
+        )
         for layer, layer_spec, path in zip(network.dense, spec.dense, paths, strict=True):
             weights = _scaled(layer.state_dict(), spec, layer_spec, 1 / spec.score_temperature)
             save_file(weights, path / "model.safetensors")
@@ -127,18 +139,26 @@ class TextModel:
         for tensor in self.network.state_dict().values():
             weights.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         incidental = ("_name_or_path", "architectures", "transformers_version", "dtype")
-        config = {
-            key: value for key, value in self.network.model.config.to_dict().items() if key not in incidental
-        }
+
+        def essential(values: dict[str, Any]) -> dict[str, Any]:
+            return {
+                key: essential(value) if key.endswith("_config") and isinstance(value, dict) else value
+                for key, value in values.items()
+                if key not in incidental
+            }
+
+        config = essential(self.network.model.config.to_dict())
         # Forced tokens count through the tokenizer, which a saved model has them built into.
         spec = dataclasses.replace(self.spec, add_bos_token=False, add_eos_token=False)
         precision = compute_dtype(self.network.device)
         tokens = self.tokenizer.backend.to_str(), self.tokenizer.splits_special
-        return fingerprint([weights.hexdigest(), config, spec, tokens, precision])
+        images = self.tokenizer.images.identity() if self.tokenizer.images else []
+        return fingerprint([weights.hexdigest(), config, spec, tokens, precision, *images])
 
     def blank_outputs(self, texts: Sequence[Encoded], token_states: bool) -> tuple[torch.Tensor, np.ndarray]:
         """Zeros in the shape of the texts' outputs, and the rows between which each text's lie."""
-        starts = np.cumsum([0, *(len(text.ids) if token_states else 1 for text in texts)])
+        by_token = token_states or self.spec.by_token
+        starts = np.cumsum([0, *(len(text.ids) if by_token else 1 for text in texts)])
         width = self.network.width if token_states else self.dimension
         return torch.zeros(starts[-1], width, device=self.network.device), starts
 
@@ -149,9 +169,8 @@ class TextModel:
         """The network's output for tokenized texts, in their order, on its device."""
         network = self.network
         result, starts = self.blank_outputs(texts, token_states)
-        lengths = [len(text.ids) for text in texts]
-        lanes = count_lanes(network.device, sum(lengths))
-        packs = plan_packs(lengths, self.pack_tokens, not network.packed, lanes)
+        lanes = count_lanes(network.device, sum(len(text.ids) for text in texts))
+        packs = network.plan(texts, self.pack_tokens, lanes)
 
         @torch.inference_mode()
         def forward(indices: list[int]) -> torch.Tensor:
@@ -165,20 +184,25 @@ class TextModel:
             result[output_rows(starts, [index for pack in packs for index in pack])] = torch.cat(outputs)
         return result
 
+    def results(self, texts: Sequence[Encoded], advance: Advance = lambda _: None) -> np.ndarray:
+        """`run`, with a row for each text. A row of token vectors is an object: a `[tokens, size]` array."""
+        outputs = self.run(texts, advance).cpu().numpy()
+        return split_rows(outputs, [len(text.ids) for text in texts]) if self.spec.by_token else outputs
+
     def _run_all(
         self, items: Sequence[T], tokenize: Callable[[Sequence[T]], list[Encoded]], advance: Advance
     ) -> np.ndarray:
         """Run `items` block by block, tokenizing the next block meanwhile."""
-        step = _TEXTS_TOKENIZED_AT_ONCE
-        result = np.empty((len(items), self.dimension), np.float32)
+        step = _TEXTS_TOKENIZED_AT_ONCE // (16 if self.tokenizer.images else 1)
+        result = blank_rows(len(items), self.dimension, self.spec.by_token)
         texts = tokenize(items[:step])
         with ThreadPoolExecutor(1) as pool:
             for start in range(0, len(items), step):
                 following = items[start + step : start + 2 * step]
                 upcoming = pool.submit(tokenize, following) if len(following) else None
-                result[start : start + step] = self.run(texts, advance).cpu().numpy()
+                result[start : start + step] = self.results(texts, advance)
                 texts = upcoming.result() if upcoming else []
-        if not np.isfinite(result).all():
+        if not all_finite(result):
             raise UserError(
                 f"The model in {self.folder} gives values that are not finite. Its weights are damaged."
             )

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from embedsmith.errors import UserError
 from embedsmith.models import attention
 from embedsmith.models.device import autocast, compute_dtype
-from embedsmith.models.packing import Pack, make_pack
+from embedsmith.models.images import NEMOTRON, Images
+from embedsmith.models.packing import Pack, make_pack, plan_packs
 from embedsmith.models.pooling import pool, unpadded
 from embedsmith.models.spec import DenseSpec, ModelSpec
 from embedsmith.models.tokenizing import Encoded
@@ -38,6 +39,9 @@ class Dense(nn.Module):
 class Network(nn.Module):
     """`model` is a bare transformers model, or a stock sequence classifier when `classifier` is set."""
 
+    pools_itself = False
+    images: Images | None = None
+
     def __init__(self, model: Any, spec: ModelSpec, pad_id: int, classifier: bool) -> None:
         super().__init__()
         self.model, self.spec, self.classifier = model, spec, classifier
@@ -60,6 +64,10 @@ class Network(nn.Module):
     def width(self) -> int:
         return self.model.config.get_text_config().hidden_size
 
+    @property
+    def pooled_width(self) -> int:
+        return self.width
+
     def blocks(self) -> list[nn.Module]:
         """The backbone's repeated layers: its largest list of modules."""
         stacks = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
@@ -67,22 +75,53 @@ class Network(nn.Module):
             max(stacks, key=lambda stack: sum(each.numel() for each in stack.parameters()), default=[])
         )
 
+    def plan(self, texts: Sequence[Encoded], budget: int, lanes: int) -> list[list[int]]:
+        """The texts' positions, grouped into packs. Those with images have packs of their own."""
+        packs: list[list[int]] = []
+        for with_image in (True, False):
+            if rows := [row for row, text in enumerate(texts) if (text.image is not None) == with_image]:
+                if with_image and self.packed:  # each model has its own positions and masks for images
+                    self.use_packing(False)
+                planned = plan_packs([len(texts[row].ids) for row in rows], budget, not self.packed, lanes)
+                packs += [[rows[index] for index in pack] for pack in planned]
+        return packs
+
     def pack(self, texts: Sequence[Encoded]) -> Pack:
         start = self._first_position if self.packed else None
-        return make_pack(texts, self.device, pad_id=self.pad_id, first_position=start)
+        pack = make_pack(texts, self.device, pad_id=self.pad_id, first_position=start)
+        if not self.images or texts[0].image is None:
+            return pack
+        if "token_type_ids" in pack.inputs:
+            pack.inputs[self.images.types_name] = pack.inputs.pop("token_type_ids")
+        return replace(pack, images=self._pixels(texts))
+
+    def _pixels(self, texts: Sequence[Encoded]) -> dict[str, Any]:
+        assert self.images
+        inputs = self.images.pixels([text.image for text in texts if text.image is not None])
+        return {
+            name: each.to(self.device, self.model.dtype if each.is_floating_point() else None)
+            for name, each in inputs.items()
+            if isinstance(each, Tensor)
+        }
 
     def forward(self, pack: Pack, token_states: bool = False) -> Tensor:
-        """`[texts, size]` in fp32, where a reranker's size is 1; or the last states, `[tokens, width]`."""
+        """`[texts, size]` in fp32; a reranker's size is 1. Token vectors and states are `[tokens, size]`."""
         known = _known_head(self.model) if self.classifier else None
         with autocast(pack.pooled.device, self.model.dtype == torch.float32):
             if self.classifier and not known and not token_states:
-                return self.model(**pack.inputs).logits.float()
-            states = self.model.base_model(**pack.inputs).last_hidden_state
+                return self.model(**pack.inputs, **pack.images).logits.float()
+            if self.model.config.model_type == NEMOTRON:  # it gives no last_hidden_state
+                states = self.model(**pack.inputs, **pack.images, output_hidden_states=True).hidden_states[-1]
+            else:
+                states = self.model.base_model(**pack.inputs, **pack.images).last_hidden_state
         if token_states:
             return unpadded(states, pack)
         if known:  # outside autocast, as scores in bf16 would tie
             return known[1](self.model, pool(states, pack, known[0]))
-        vectors = self.dense(pool(states, pack, self.spec.pooling))
+        return self._finished(pool(states, pack, self.spec.pooling))
+
+    def _finished(self, pooled: Tensor) -> Tensor:
+        vectors = self.dense(pooled)
         if self.spec.kind == "reranker":
             return vectors / self.spec.score_temperature
         return nn.functional.normalize(vectors, dim=-1) if self.spec.l2_normalize else vectors
@@ -95,6 +134,8 @@ class Network(nn.Module):
     def pack_if_exact(self) -> None:
         """Switch to packing if this model's token states come out as they do one text at a time."""
         if not self.model.is_backend_compatible() or (self.classifier and not _known_head(self.model)):
+            return
+        if self.model.config.model_type == NEMOTRON:  # it hands no boundaries on
             return
         config = self.model.config.get_text_config()
         window = getattr(config, "sliding_window", None) or _LONGEST_PROBE

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class Pack:
     pooled: Tensor  # [texts, longest], true at the tokens that pooling reads
     slots: Tensor | None = None  # each token's place in the flattened `pooled`; a traced graph has none
     packed: bool = False
+    images: dict[str, Any] = field(default_factory=dict)  # the model's arguments for the texts' images
 
 
 def plan_packs(lengths: Sequence[int], budget: int, padded: bool, lanes: int = 1) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""Token states to one vector for each text, in fp32."""
+"""Token states to one vector for each text, or with colbert for each token, in fp32."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from embedsmith.models.packing import Pack
 
 def pool(states: Tensor, pack: Pack, mode: str) -> Tensor:
     """`states` is `[texts, longest, width]`, or `[1, tokens, width]` when packed."""
+    if mode == "colbert":
+        return unpadded(states, pack)
     states = states.float()
     if pack.slots is None or not pack.packed:
         if mode == "max":

@@ -8,10 +8,13 @@ from typing import Any
 
 from embedsmith.artifacts import digest, fingerprint
 from embedsmith.errors import UserError
+from embedsmith.records import Role
 
 # Pickled weights are left out on purpose: loading one can run code.
 _MODEL_FILES = ("*.json", "*.txt", "*.safetensors", "*.model", "*.jinja", "*.py", "LICENSE*", "NOTICE*")
 _OTHER_RUNTIMES = ("onnx/*", "openvino/*", "coreml/*", "original/*", "consolidated.*")
+ROUTER_FILE = "router_config.json"
+TOWERS: dict[Role, str] = {"query": "query", "passage": "document"}
 _INSIDE = (".", "model", "consolidated", "model/consolidated", "LATEST/model/consolidated")
 
 
@@ -20,7 +23,9 @@ def resolve_model(name: str | Path) -> Path:
     path = follow_pointers(Path(name).expanduser())
     if path.exists():
         folders = (follow_pointers(path / inside) for inside in _INSIDE)
-        folder = next((folder for folder in folders if (folder / "config.json").is_file()), None)
+        folder = next((folder for folder in folders if holds_model(folder)), None)
+        if folder is None and (path / ROUTER_FILE).is_file():
+            raise UserError(f"{name} is a Router model without whole models in query/ and document/.")
         if folder is None:
             raise UserError(
                 f"{name} holds no model (no config.json). Name a model's folder or a finished run's."
@@ -29,12 +34,25 @@ def resolve_model(name: str | Path) -> Path:
         raise UserError(f"There is no model folder {name}. Check the path, or run the finetune stage first.")
     else:
         folder = _download(str(name))
-    if not any(folder.glob("*.safetensors")):
+    if not any(tower_folder(folder).glob("*.safetensors")):
         raise UserError(
             f"The model {name} has no .safetensors weights, and pickled weights are never loaded. "
             "If you trust it, load it in transformers and call save_pretrained to convert it."
         )
     return folder
+
+
+def holds_model(folder: Path) -> bool:
+    return (tower_folder(folder) / "config.json").is_file()
+
+
+def has_two_towers(folder: Path) -> bool:
+    """Whether `folder` holds one whole model for queries and another for passages."""
+    return all((folder / name / "config.json").is_file() for name in TOWERS.values())
+
+
+def tower_folder(folder: Path, role: Role = "passage") -> Path:
+    return folder / TOWERS[role] if has_two_towers(folder) else folder
 
 
 def follow_pointers(path: Path) -> Path:
@@ -50,6 +68,8 @@ def follow_pointers(path: Path) -> Path:
 def model_digest(name: str | Path) -> str:
     """A hash of the model's files."""
     folder = resolve_model(name)
+    if has_two_towers(folder):
+        return fingerprint([model_digest(folder / tower) for tower in TOWERS.values()])
     hashes = {}
     for path in (*folder.glob("*"), *folder.glob("*/*")):
         file = path.relative_to(folder).as_posix()

@@ -10,9 +10,10 @@ from embedsmith.records import Role
 
 Kind = Literal["embedder", "reranker"]
 
-POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken", "sum")
+POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken", "sum", "colbert")
 # AutoModel's names. Its "weighted_avg" has no weights and does not average.
-_POOLING_ALIASES = {"avg": "mean", "last": "lasttoken", "weighted_avg": "sum"}
+_POOLING_ALIASES = {"avg": "mean", "last": "lasttoken", "weighted_avg": "sum", "multi_vector": "colbert"}
+IMAGE_FIELDS = ("use_text_in_document", "max_input_tiles", "image_longest_edge")
 _FIELD = re.compile(r"\{(query|passage)\}")
 
 
@@ -45,12 +46,18 @@ class ModelSpec:
     dense: tuple[DenseSpec, ...] = ()
     prompt_template: str | None = None  # a reranker's pair as one text; None: a sentence pair
     score_temperature: float = 1.0  # a reranker's scores are divided by it
+    # A model's identity holds the repr, and these must not change that of a text model.
+    use_text_in_document: bool = dataclasses.field(default=True, repr=False)
+    max_input_tiles: int | None = dataclasses.field(default=None, repr=False)
+    image_longest_edge: int | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "pooling", _POOLING_ALIASES.get(self.pooling, self.pooling))
         if self.pooling not in POOLINGS:
             known = (*POOLINGS, *_POOLING_ALIASES)
             raise UserError(f"Pooling '{self.pooling}' is not supported.{did_you_mean(self.pooling, known)}")
+        if self.by_token and self.kind == "reranker":
+            raise UserError("A reranker gives one score for a pair, so it cannot pool with colbert.")
         longest = max(self.query_max_length, self.passage_max_length)
         if longest > self.position_limit:
             raise UserError(f"This model cannot read {longest} tokens. Set {self.position_limit} or less.")
@@ -61,6 +68,11 @@ class ModelSpec:
                     "prompt_template must hold {query} and {passage} and end with one of them, "
                     f"as a long pair is cut at the end. Got {self.prompt_template!r}."
                 )
+
+    @property
+    def by_token(self) -> bool:
+        """Whether a text has a vector for each token, and is scored by MaxSim."""
+        return self.pooling == "colbert"
 
     def changed(self, **changes: Any) -> "ModelSpec":
         """A copy with the given changes; None changes nothing."""

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +13,10 @@ from tokenizers import Tokenizer, normalizers, processors
 from embedsmith.artifacts import write_json
 from embedsmith.errors import UserError
 from embedsmith.models.folder import read_spec
-from embedsmith.models.source import follow_pointers, read_json, resolve_model
+from embedsmith.models.images import Images
+from embedsmith.models.source import follow_pointers, read_json, resolve_model, tower_folder
 from embedsmith.models.spec import DenseSpec, Kind, ModelSpec, split_template
-from embedsmith.records import Role
+from embedsmith.records import ImagePassage, Role
 
 _TEMPLATE_NAME = "reranking"
 _TRAITS = ("pad_id", "cut_side", "uses_types", "splits_special")
@@ -25,6 +27,8 @@ class Encoded(NamedTuple):
     types: np.ndarray | None = None  # segment ids of a sentence pair
     unpooled: int = 0  # leading tokens that pooling leaves out
     cut: bool = False  # whether the text was too long
+    is_query: bool = False
+    image: ImagePassage | None = None  # `ids` then has places for it, and its pixels are made for each pass
 
 
 class TextTokenizer:
@@ -36,6 +40,7 @@ class TextTokenizer:
         is_pair = spec.kind == "reranker" and spec.prompt_template is None
         self.uses_types = is_pair and "token_type_ids" in getattr(pretrained, "model_input_names", ())
         self.splits_special = backend.encode_special_tokens  # tokenizer.json does not hold this
+        self.images: Images | None = None  # set for a model that reads them
         self._cutters: dict[tuple[int, str], Tokenizer] = {}
 
     @classmethod
@@ -51,12 +56,12 @@ class TextTokenizer:
         """The tokenizer of the model `name`, or of the model `tokenizer` under `name`'s spec."""
         from transformers import AutoTokenizer, PreTrainedConfig
 
-        folder = resolve_model(name)
+        folder = tower_folder(resolve_model(name))
         spec = read_spec(folder, kind)
         source = folder if tokenizer is None or str(tokenizer) == str(name) else tokenizer
         place = follow_pointers(Path(source).expanduser())
         if place.is_dir():  # a tokenizer's own folder, or a run or checkpoint that holds a model
-            source = place if any(place.glob("tokenizer*")) else resolve_model(place)
+            source = place if any(place.glob("tokenizer*")) else tower_folder(resolve_model(place))
         # Without a config, transformers would look for code behind a type such as llama_bidirec.
         legacy = str(read_json(Path(source) / "config.json").get("model_type")).endswith("_bidirec")
         try:
@@ -79,7 +84,9 @@ class TextTokenizer:
             backend.normalizer = normalizers.Sequence(
                 [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
             )
-        return cls(backend, spec, pretrained)
+        result = cls(backend, spec, pretrained)
+        result.images = Images.of_model(folder, spec, pretrained, trust_remote_code)
+        return result
 
     def describe(self) -> dict[str, Any]:
         """What `restore` needs beside tokenizer.json, as JSON values."""
@@ -114,30 +121,37 @@ class TextTokenizer:
         unpooled = 0
         if prefix and not self.spec.include_prompt:
             unpooled = len(self.backend.encode(prefix)) - len(_special_tokens(self.backend)[1])
-        cutter = self._cutter(max_length or self.spec.max_length(role), cut_side or self.cut_side)
-        encodings = cutter.encode_batch_fast([prefix + text for text in texts])
-        result = [Encoded(self._ids(each), None, unpooled, bool(each.overflowing)) for each in encodings]
+        max_length, texts = max_length or self.spec.max_length(role), list(texts)
+        plain = [prefix + text for text in texts if not isinstance(text, ImagePassage)]
+        result = [
+            Encoded(self._ids(each), None, unpooled, bool(each.overflowing), role == "query")
+            for each in self._cutter(max_length, cut_side or self.cut_side).encode_batch_fast(plain)
+        ]
         if cut_side == "left" and prefix:
             start = self.backend.encode(prefix.rstrip(" ")).ids
             start = start[: len(start) - len(_special_tokens(self.backend)[1])]
             for text in result:
                 if text.cut and len(start) < len(text.ids):
                     text.ids[: len(start)] = start
-        return result
+        return self._with_images(result, texts, lambda _, text: (prefix, text), max_length, unpooled)
 
     def pairs(self, pairs: Sequence[tuple[str, str]], max_length: int | None = None) -> list[Encoded]:
         max_length = max_length or self.spec.passage_max_length
         inputs: list[Any]
         if self.spec.prompt_template is None:
+            if any(isinstance(passage, ImagePassage) for _, passage in pairs):
+                self._require_images()
+                raise UserError("A reranker needs a prompt_template to read images. Set one.")
             # The library pairs every cut-off piece of one text with every piece of the other.
             queries = {query: self._clipped(query, 2 * max_length) for query in {query for query, _ in pairs}}
             inputs = [(queries[query], passage) for query, passage in pairs]
         else:
             parts = split_template(self.spec.prompt_template)
-            inputs = [_fill(parts, query=query, passage=passage) for query, passage in pairs]
+            plain = (pair for pair in pairs if not isinstance(pair[1], ImagePassage))
+            inputs = [_fill(parts, query=query, passage=passage) for query, passage in plain]
         cutter = self._cutter(max_length, self.cut_side)
         typed = self.uses_types
-        return [
+        result = [
             Encoded(
                 self._ids(each),
                 np.array(each.type_ids, np.int8) if typed else None,
@@ -146,6 +160,49 @@ class TextTokenizer:
             )
             for each in cutter.encode_batch_fast(inputs)
         ]
+
+        def around_image(row: int, text: str) -> tuple[str, str]:
+            return "", _fill(parts, query=pairs[row][0], passage=text).rstrip()
+
+        return self._with_images(result, [passage for _, passage in pairs], around_image, max_length)
+
+    def _with_images(
+        self,
+        plain: list[Encoded],
+        passages: Sequence[str],
+        around: Callable[[int, str], tuple[str, str]],
+        max_length: int,
+        unpooled: int = 0,
+    ) -> list[Encoded]:
+        """`plain`, with the images among `passages` in their places.
+
+        `around` gives the text before and after the image of a row. Only text counts against `max_length`.
+        """
+        if len(plain) == len(passages):
+            return plain
+        images, cutter = self._require_images(), self._cutter(max_length, "right")
+        others = iter(plain)
+
+        def encoded(row: int, passage: ImagePassage) -> Encoded:
+            texts = around(row, passage.text if self.spec.use_text_in_document else "")
+            ids, types, skipped, cut = images.tokens(passage, *texts, cutter)
+            return Encoded(ids, types, skipped or unpooled, cut, image=passage)
+
+        with ThreadPoolExecutor(images.threads) as pool:  # each image is decoded, for its size
+            found = {
+                row: pool.submit(encoded, row, passage)
+                for row, passage in enumerate(passages)
+                if isinstance(passage, ImagePassage)
+            }
+        return [found[row].result() if row in found else next(others) for row in range(len(passages))]
+
+    def _require_images(self) -> Images:
+        if self.images is None:
+            raise UserError(
+                "The passages hold images, and this model reads only text. Name an image-text model, "
+                "or give the passages as text."
+            )
+        return self.images
 
     def save(self, folder: Path) -> None:
         self._pretrained.model_max_length = self.spec.passage_max_length
@@ -164,6 +221,8 @@ class TextTokenizer:
         names = self._pretrained.model_input_names
         settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": names}
         write_json(folder / "tokenizer_config.json", settings)
+        if self.images:
+            self.images.save(folder)
 
     def _clipped(self, text: str, tokens: int) -> str:
         if len(text) <= tokens or len(offsets := self.backend.encode(text).offsets) <= tokens + 2:

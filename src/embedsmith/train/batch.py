@@ -8,7 +8,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from embedsmith.models.spec import ModelSpec
 from embedsmith.models.tokenizing import Encoded
+from embedsmith.search.maxsim import maxsim
 
 
 @dataclass
@@ -47,6 +49,19 @@ class Batch:
         target = self.target.to(logits.device)
         best, place = target.max(1, keepdim=True)
         return 1 + ((logits >= logits.gather(1, place)) & (target < best)).sum(1)
+
+
+def all_pairs(
+    spec: ModelSpec, texts: Sequence[Encoded], count: int, temperature: float
+) -> Callable[[Tensor], Tensor]:
+    """A `score` of each of the first `count` texts against all the others: the dot product, or MaxSim."""
+    if not spec.by_token:
+        return lambda vectors: vectors[:count] @ vectors[count:].T / temperature
+    lengths = [len(text.ids) for text in texts]
+    split = sum(lengths[:count])
+    return lambda tokens: (
+        maxsim(tokens[:split], lengths[:count], tokens[split:], lengths[count:]) / temperature
+    )
 
 
 def squared_distance(outputs: Tensor, target: Tensor) -> Tensor:

@@ -7,14 +7,16 @@ from functools import partial
 from itertools import cycle, islice
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from embedsmith import distributed
 from embedsmith.errors import UserError
+from embedsmith.models.packing import output_rows
 from embedsmith.models.tokenizing import Encoded
 from embedsmith.records import Question, column
-from embedsmith.train.batch import Batch, Phase, Step
+from embedsmith.train.batch import Batch, Phase, Step, all_pairs
 from embedsmith.train.examples import Examples
 
 
@@ -127,23 +129,38 @@ def _batch(examples: Examples, groups: list[Group], weight: Tensor, grouping: Gr
     texts = _texts(examples, groups)
     distinct = {id(text): text for text in texts}
     place = {key: index for index, key in enumerate(distinct)}
-    slots = torch.tensor([place[id(text)] for text in texts])
     count, n = len(groups), grouping.n_passages
-    in_batch = grouping.in_batch
+    in_batch, spec, temperature = grouping.in_batch, examples.tokenizer.spec, grouping.temperature
+    # From the outputs of the distinct texts to those of `texts`, in which each has `sizes` rows.
+    starts = np.cumsum([0, *(len(text.ids) if spec.by_token else 1 for text in distinct.values())])
+    slots = torch.from_numpy(output_rows(starts, [place[id(text)] for text in texts]))
+    sizes = [len(text.ids) if spec.by_token else 1 for text in texts]
 
     def score(outputs: Tensor) -> Tensor:
         outputs = outputs[slots.to(outputs.device)]
-        if examples.tokenizer.spec.kind == "reranker":
-            return outputs.view(count, n) / grouping.temperature
-        queries, passages = outputs[:count], outputs[count:]
+        if spec.kind == "reranker":
+            return outputs.view(count, n) / temperature
+        if not in_batch and spec.by_token:
+            parts = outputs.split(sizes)
+            members = [[row, *range(count + row * n, count + row * n + n)] for row in range(count)]
+            return torch.cat(
+                [
+                    all_pairs(spec, [texts[at] for at in own], 1, temperature)(
+                        torch.cat([parts[at] for at in own])
+                    )
+                    for own in members
+                ]
+            )
+        queries, passages = outputs.tensor_split([sum(sizes[:count])])
         if not in_batch:
-            return torch.einsum("qd,qnd->qn", queries, passages.view(count, n, -1)) / grouping.temperature
-        scores = queries @ passages.T
-        if grouping.detach_remote:
+            return torch.einsum("qd,qnd->qn", queries, passages.view(count, n, -1)) / temperature
+        against_all = all_pairs(spec, texts, count, temperature)
+        scores = against_all(outputs)
+        if grouping.detach_remote and distributed.size() > 1:
             ranks = torch.arange(count, device=outputs.device) % distributed.size()
             local = ranks[:, None] == ranks.repeat_interleave(n)
-            scores = torch.where(local, scores, queries @ passages.detach().T)
-        return scores / grouping.temperature
+            scores = torch.where(local, scores, against_all(torch.cat([queries, passages.detach()])))
+        return scores
 
     everyone = [key for group in groups for key in group.keys]
     known = torch.tensor(

@@ -16,9 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from embedsmith import distributed
+from embedsmith.errors import UserError
 from embedsmith.models.lanes import count_lanes, in_lanes
 from embedsmith.models.model import TextModel
-from embedsmith.models.packing import output_rows, plan_packs
+from embedsmith.models.packing import output_rows
 from embedsmith.train.batch import Batch
 
 _MOST_CPU_ACTIVATION_BYTES = 8 << 30
@@ -76,10 +77,12 @@ class Runner:
         lanes = count_lanes(network.device, min(sum(lengths) // distributed.size(), self.tokens_in_memory))
         if self.lockstep or self.random or self._trained_weights > _MOST_WEIGHTS_IN_LANES:
             lanes = 1
+        if self.lockstep and any(text.image is not None for text in batch.texts):
+            raise UserError("Sharded weights cannot be trained on images. Set strategy=ddp.")
         budget = min(self.model.pack_tokens, self.tokens_in_memory // lanes)
         plans = []
         for share in balance(lengths, distributed.size()):
-            packs = plan_packs([lengths[index] for index in share], budget, not network.packed, lanes)
+            packs = network.plan([batch.texts[index] for index in share], budget, lanes)
             plans.append([[share[index] for index in pack] for pack in packs])
         mine = plans[distributed.rank()]
         plans = plans if self.lockstep else [mine]
@@ -156,4 +159,8 @@ def tokens_that_fit(model: TextModel, checkpointing: bool, sharded: bool) -> int
         room = min(_MOST_CPU_ACTIVATION_BYTES, psutil.virtual_memory().total / 4 / neighbours)
         per_layer = 4 * (12 * network.width + 3 * inner)
     per_token = 2 * per_layer + layers * 4 * network.width if checkpointing else layers * per_layer
+    if network.images:  # a vision tower has about four patches for each token, and keeps all its activations
+        vision = network.model.config.vision_config
+        depth = getattr(vision, "num_hidden_layers", None) or getattr(vision, "depth", layers)
+        per_token += 4 * depth * per_layer * min(1, getattr(vision, "hidden_size", 1280) / network.width)
     return min(distributed.gather(max(512, int(room / per_token))))

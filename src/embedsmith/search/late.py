@@ -1,0 +1,88 @@
+"""Search for any embedder: by dot product for single vectors, by MaxSim for token vectors."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from embedsmith.progress import progress
+from embedsmith.search.compact import unit
+from embedsmith.search.dense import top_k
+from embedsmith.search.maxsim import maxsim
+from embedsmith.search.vectors import VectorCache
+
+if TYPE_CHECKING:
+    from embedsmith.models.embedder import Embedder
+
+# Tokens of the queries and of the passages that are on the device at once.
+_QUERY_TOKENS = 16384
+_PASSAGE_TOKENS = 65536
+_MOST_PASSAGES = 1024
+
+
+def search(
+    embedder: "Embedder", cache: VectorCache, queries: Sequence[str], passages: Sequence[str], k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each query's `k` best scores and their positions in `passages`, whose vectors are cached."""
+    stored = cache.encode(embedder, passages, "passage")
+    return nearest(embedder.encode_queries(queries), stored, k, embedder.network.device)
+
+
+def nearest(
+    queries: np.ndarray,
+    passages: np.ndarray,
+    k: int,
+    device: str | torch.device | None = None,
+    *,
+    among: np.ndarray | None = None,
+    ceilings: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `dense.top_k`, for token vectors too."""
+    if passages.ndim == 2:
+        return top_k(queries, passages, k, device, among=among, ceilings=ceilings)
+    rows = np.arange(len(passages)) if among is None else np.asarray(among, np.int64)
+    target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    k, passages = min(k, len(rows)), passages[rows]
+    best, best_at = np.full((len(queries), k), -np.inf, np.float32), np.full((len(queries), k), -1)
+    with progress("Searching", len(queries) * len(rows)) as advance:
+        for slab in _blocks(queries, _QUERY_TOKENS):
+            asked = _loaded(queries[slab], target)
+            values, places = (torch.from_numpy(each[slab]).to(target) for each in (best, best_at))
+            for part in _blocks(passages, _PASSAGE_TOKENS, _MOST_PASSAGES):
+                found = maxsim(*asked, *_loaded(passages[part], target))
+                if ceilings is not None:
+                    found[found > torch.tensor(ceilings[slab, None]).to(found)] = -math.inf
+                at = torch.from_numpy(rows[part]).to(target).expand_as(found)
+                # A stable sort leaves ties in the order of the rows, and the unfilled places as they are.
+                values, order = torch.cat([values, found], 1).sort(dim=1, descending=True, stable=True)
+                values, places = values[:, :k], torch.cat([places, at], 1).gather(1, order[:, :k])
+                advance(found.numel())
+            best[slab], best_at[slab] = values.cpu().numpy(), places.cpu().numpy()
+    return best, best_at
+
+
+def scores(query: np.ndarray, passages: np.ndarray) -> np.ndarray:
+    """One query's score for each of a few passages."""
+    if passages.ndim == 2:
+        return passages @ query
+    return np.array([(tokens @ query.T).max(0).sum() for tokens in passages], np.float32)
+
+
+def as_single(vectors: np.ndarray) -> np.ndarray:
+    """One vector for each text, good enough to tell which texts are alike."""
+    return vectors if vectors.ndim == 2 else unit(np.stack([tokens.mean(0) for tokens in vectors]))
+
+
+def _blocks(texts: np.ndarray, tokens: int, most: float = math.inf) -> Iterator[slice]:
+    start = used = 0
+    for end, text in enumerate(texts, 1):
+        used += len(text)
+        if used >= tokens or end - start >= most or end == len(texts):
+            yield slice(start, end)
+            start, used = end, 0
+
+
+def _loaded(texts: np.ndarray, device: torch.device) -> tuple[torch.Tensor, list[int]]:
+    return torch.from_numpy(np.concatenate(list(texts))).to(device), [len(text) for text in texts]
