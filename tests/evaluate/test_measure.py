@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 from sklearn.metrics import ndcg_score
@@ -34,6 +36,7 @@ def test_the_hybrid_weight_is_the_setting_or_finetunes_or_a_half(common, tiny_em
 
     summary = {"base_model": str(tiny_embedder), "model_changes": {}, "hybrid_weight": 0.0}
     Output(common["artifact_root"], "finetune", []).produce([], lambda _: summary)
+    shutil.copytree(tiny_embedder, common["artifact_root"] / "model")
     results = embed.eval(**common)
     assert results["hybrid"] == results["base"]
     assert "Hybrid" not in " ".join(results["_metadata"]["verdict"])

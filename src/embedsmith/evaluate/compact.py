@@ -47,6 +47,8 @@ def _signs(packed: np.ndarray, size: int) -> np.ndarray:
 class _Converted:
     """An array whose rows are converted as they are read, so that no second copy of a corpus is held."""
 
+    ndim = 2
+
     def __init__(self, vectors: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]) -> None:
         self._vectors, self._convert = vectors, convert
         self.shape = (len(vectors), convert(vectors[:1]).shape[1])

@@ -4,12 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 from embedsmith import distributed
 from embedsmith.artifacts import Summary
+from embedsmith.evaluate import breakdown
 from embedsmith.evaluate import results as scoring
 from embedsmith.evaluate.compact import by_size
 from embedsmith.evaluate.endpoint import Endpoint, drift_verdict
 from embedsmith.evaluate.metrics import Run
 from embedsmith.evaluate.runs import Searcher
 from embedsmith.records import Collection
+from embedsmith.report.examples import Example
 from embedsmith.search import fusion
 from embedsmith.search.windows import whole
 
@@ -23,30 +25,22 @@ def measure(
     trained: Summary,
     collection: Collection,
     endpoint: Endpoint | None,
-) -> dict[str, Any]:
-    """`trained` is the finetune summary, or empty."""
+) -> tuple[dict[str, Any], list[Example]]:
+    """The results, and the queries that moved most. `trained` is the tuned model's summary, or empty."""
     k_values = sorted(set(config.k_values))
     depth = max(*k_values, fusion.DEPTH)
     searcher = Searcher(collection, config, depth, config.ignore_identical_ids, config.long_documents)
-    runs: dict[str, Run] = {}
     details: dict[str, Any] = {"kind": config.kind}
     sizes: dict[str, Any] = {}
     if config.kind == "reranker":
         retriever = config.retrieval_model
-        runs["retriever"] = searcher.freeze_candidates(retriever, config.top_k, config.spec_changes())
+        runs = {"retriever": searcher.freeze_candidates(retriever, config.top_k, config.spec_changes())}
         k_values = [k for k in k_values if k <= searcher.depth] or [searcher.depth]
         recall = searcher.candidate_recall()
         details |= {"retrieval_model": retriever, "top_k": searcher.depth, "candidate_recall": recall}
         runs |= {name: searcher.run(model, changes) for name, (model, changes) in systems.items()}
     else:
-        dimensions = trained.get("matryoshka_dims") or None if config.eval_dims is None else config.eval_dims
-        for name, (model, changes) in systems.items():
-            embedder = searcher.load(model, changes)
-            vectors, normalize = searcher.vectors(embedder), embedder.spec.l2_normalize
-            del embedder  # one model in memory at a time
-            runs[name] = searcher.search(vectors)
-            if config.eval_compact:
-                sizes[name] = by_size(searcher, vectors, dimensions, normalize, scoring.headline_k(k_values))
+        runs, sizes = _embedders(config, systems, trained, searcher)
     windows = searcher.windows or whole(collection.passages)
     if endpoint and config.kind == "reranker":
         runs[endpoint.name] = distributed.on_first_rank(
@@ -57,46 +51,56 @@ def measure(
         runs[endpoint.name] = searcher.trimmed(hits)
     runs["bm25"] = searcher.lexical()
 
-    best = "finetuned" if "finetuned" in runs else "base"
+    same = trained.get("selected") == "base" and runs.get("base") == runs["finetuned"]
+    best = "finetuned" if "finetuned" in runs and not same else "base"
     if config.kind == "embedder" and systems:
-        weight, source = hybrid_weight(config.hybrid_weight, trained)
+        weight, source = fusion.weight_for(config.hybrid_weight, trained)
         runs["hybrid"] = searcher.trimmed(fusion.fuse(runs[best], runs["bm25"], weight))
         details["hybrid"] = {"model": best, "weight": weight, "weight_from": source, "depth": depth}
-    details["long_documents"] = {
-        "scored_by": "best_chunk" if windows.chunked else "truncation",
-        "chunks": len(windows.texts),
-        "chunk_tokens": windows.tokens,
-        "text_beyond": round(windows.beyond, 3),
-    }
-    pairs = [
-        ("finetuned", "base"),
-        (best, "retriever"),
-        (best, "bm25"),
-        ("base", "retriever"),
-        ("base", "bm25"),
-        ("hybrid", best),
-        ("hybrid", "base"),
-        ("hybrid", "bm25"),
+    judged = [
+        (best, other) for other in ("base", "retriever") if other != best and {best, other} <= runs.keys()
     ]
-    results = scoring.score_runs(runs, collection, k_values, pairs)
-    if sizes:
-        results["_compact"] = sizes
+    details |= {
+        "finetuned_is_base": same,
+        "compared": judged[0] if judged else ("hybrid", best) if "hybrid" in runs else None,
+        "long_documents": {
+            "scored_by": "best_chunk" if windows.chunked else "truncation",
+            "chunks": len(windows.texts),
+            "chunk_tokens": windows.tokens,
+            "text_beyond": round(windows.beyond, 3),
+        },
+    }
+    results = scoring.score_runs(runs, collection, k_values)
     if endpoint:
         details |= endpoint.metadata(results, config.kind)
     results["_metadata"] |= details
+    results["_metadata"]["moves"] = breakdown.moves(results)
     results["_metadata"]["verdict"] = [
-        *(scoring.verdict(results, *pair) for pair in pairs[:2] if set(pair) <= runs.keys()),
+        *([trained["verdict"]] if trained.get("verdict") else []),
+        *(scoring.verdict(results, *pair) for pair in judged),
         *scoring.remarks(results),
         *([drift_verdict(details)] if endpoint else []),
         scoring.evidence(results),
     ]
-    return results
+    results["_recall"] = breakdown.recall_curves(runs, collection, searcher.depth)
+    results["_groups"] = breakdown.by_group(results, collection)
+    results["_compact"] = sizes
+    return results, list(breakdown.movers(results, runs, collection, searcher.text, config.report_examples))
 
 
-def hybrid_weight(given: float | None, trained: Summary) -> tuple[float, str]:
-    """BM25's share and where it comes from, which is never the test queries."""
-    if given is not None:
-        return given, "setting"
-    if trained.get("hybrid_weight") is not None:
-        return trained["hybrid_weight"], "finetune"
-    return fusion.DEFAULT_WEIGHT, "default"
+def _embedders(
+    config: "EvalConfig", systems: "Systems", trained: Summary, searcher: Searcher
+) -> tuple[dict[str, Run], dict[str, Any]]:
+    """Each model's run, and its scores with smaller vectors."""
+    dimensions = trained.get("matryoshka_dims") if config.eval_dims is None else config.eval_dims
+    runs, sizes = {}, {}
+    for name, (model, changes) in systems.items():
+        embedder = searcher.load(model, changes)
+        vectors, normalize = searcher.vectors(embedder), embedder.spec.l2_normalize
+        del embedder  # one model in memory at a time
+        runs[name] = searcher.search(vectors)
+        if config.eval_compact and vectors.passages.ndim == 2:  # token vectors are served only as floats
+            sizes[name] = by_size(
+                searcher, vectors, dimensions, normalize, scoring.headline_k(config.k_values)
+            )
+    return runs, sizes

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from embedsmith.evaluate.metrics import FAMILIES, Run, compare, per_query
+import numpy as np
+
+from embedsmith.evaluate.metrics import FAMILIES, Difference, Run, compare, per_query
 from embedsmith.records import Collection
 
 FORMAT_VERSION = 1
@@ -20,16 +22,33 @@ _NAMES = {
     "retriever": "the retriever alone",
     "hybrid": "hybrid search",
 }
+_PAIRS = (  # after, before
+    ("finetuned", "base"),
+    ("finetuned", "retriever"),
+    ("finetuned", "bm25"),
+    ("base", "retriever"),
+    ("base", "bm25"),
+    ("hybrid", "finetuned"),
+    ("hybrid", "base"),
+    ("hybrid", "bm25"),
+)
 
 
 def headline_k(k_values: Sequence[int]) -> int:
     return 10 if 10 in k_values else max(k_values)
 
 
-def score_runs(
-    runs: Mapping[str, Run], collection: Collection, k_values: Sequence[int], pairs: Sequence[tuple[str, str]]
-) -> dict[str, Any]:
-    """A section for each run, and under `_comparisons` one for each (after, before) of `pairs` that ran."""
+def rounded(change: Difference) -> dict[str, float]:
+    return {key: round(value, 5) for key, value in change._asdict().items()}
+
+
+def _interval(scores: np.ndarray) -> list[float]:
+    mean = compare(np.zeros_like(scores), scores)
+    return [round(mean.low, 5), round(mean.high, 5)]
+
+
+def score_runs(runs: Mapping[str, Run], collection: Collection, k_values: Sequence[int]) -> dict[str, Any]:
+    """A section for each run, and under `_comparisons` one for each pair worth comparing."""
     values = {name: per_query(run, collection.qrels, k_values) for name, run in runs.items()}
     results: dict[str, Any] = {
         name: {
@@ -40,14 +59,14 @@ def score_runs(
     }
     results["_comparisons"] = {
         f"{after}_vs_{before}": {
-            metric: {
-                key: round(value, 5)
-                for key, value in compare(scores, values[after][metric])._asdict().items()
-            }
+            metric: rounded(compare(scores, values[after][metric]))
             for metric, scores in values[before].items()
         }
-        for after, before in pairs
+        for after, before in _PAIRS
         if after in values and before in values
+    }
+    results["_intervals"] = {
+        name: {metric: _interval(scores) for metric, scores in each.items()} for name, each in values.items()
     }
     headline = f"NDCG@{headline_k(k_values)}"
     origins = Counter(
@@ -115,9 +134,10 @@ def evidence(results: Mapping[str, Any]) -> str:
 
 
 def table(results: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """A heading and rows: each metric for each system, then the first comparison with its interval."""
+    """A heading and rows: each metric for each system, then the main comparison with its interval."""
     systems = [name for name in results if not name.startswith("_")]
-    compared = list(results["_comparisons"].items())[:1]
+    main = "_vs_".join(results["_metadata"].get("compared") or ())
+    compared = [each for each in results["_comparisons"].items() if each[0] == main]
     heading = ["metric", *systems, *(f"{name.replace('_vs_', ' - ')} (95% interval)" for name, _ in compared)]
     rows = [
         [

@@ -1,6 +1,6 @@
 """What each system retrieves for a collection's queries."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +13,11 @@ from embedsmith.models.embedder import Embedder
 from embedsmith.models.reranker import Reranker
 from embedsmith.progress import progress
 from embedsmith.records import Collection, text_of
-from embedsmith.search.dense import top_k
+from embedsmith.search import late
 from embedsmith.search.fusion import best_first
+from embedsmith.search.lexical import Bm25, terms
 from embedsmith.search.vectors import VectorCache
 from embedsmith.search.windows import LongDocuments, Windows, whole, windows
-
-# From the positions of some queries and a number of hits, to their scores and rows, best first.
-_Nearest = Callable[[list[int], int], tuple[np.ndarray, np.ndarray]]
 
 
 class Vectors(NamedTuple):
@@ -30,7 +28,7 @@ class Vectors(NamedTuple):
     device: str | None = None
 
     def nearest(self, asked: list[int], k: int) -> tuple[np.ndarray, np.ndarray]:
-        return top_k(self.queries[asked], self.passages, k, self.device)
+        return late.nearest(self.queries[asked], self.passages, k, self.device)
 
 
 def dense_run(
@@ -41,19 +39,19 @@ def dense_run(
     k: int,
 ) -> Run:
     """An id may stand for several rows of `passage_vectors`; it gets the score of the best."""
-    nearest = Vectors(query_vectors, passage_vectors).nearest
-    found = _best_rows(nearest, list(range(len(query_ids))), passage_ids, k)
+    vectors = Vectors(query_vectors, passage_vectors)
+    found = best_rows(vectors, list(range(len(query_ids))), passage_ids, k)
     return {query_ids[at]: {key: score for key, (score, _) in hits.items()} for at, hits in found.items()}
 
 
-def _best_rows(
-    nearest: _Nearest, asked: list[int], owners: Sequence[str], k: int, reach: int = 0
+def best_rows(
+    vectors: Vectors, asked: list[int], owners: Sequence[str], k: int, reach: int = 0
 ) -> dict[int, dict[str, tuple[float, int]]]:
     """Each query's `k` best owners with their best score and row. The search deepens until it has them."""
     found: dict[int, dict[str, tuple[float, int]]] = {}
     reach = max(reach, k)
     while asked:
-        for at, scores, rows in zip(asked, *nearest(asked, reach), strict=True):
+        for at, scores, rows in zip(asked, *vectors.nearest(asked, reach), strict=True):
             hits = found[at] = {}
             for score, row in zip(scores.tolist(), rows.tolist(), strict=True):
                 hits.setdefault(owners[row], (score, row))
@@ -64,18 +62,25 @@ def _best_rows(
     return found
 
 
-def bm25_run(collection: Collection, k: int) -> Run:
-    """Over whole passages, however long."""
-    from embedsmith.search.lexical import Bm25, terms
+class Words:
+    """BM25 over whole passages, however long."""
 
-    corpus = whole(collection.passages)
-    index, keys = Bm25(terms(Lazy(text_of, corpus.texts))), corpus.owners
-    run = {}
-    for query, words in zip(collection.queries, terms(list(collection.queries.values())), strict=True):
-        scores = index.scores(words)
-        best = np.argpartition(-scores, min(k, len(keys)) - 1)[:k]
-        run[query] = {keys[row]: float(scores[row]) for row in best if scores[row] > 0}
-    return run
+    def __init__(self, passages: Mapping[str, str]) -> None:
+        corpus = whole(passages)
+        self._index, self._keys = Bm25(terms(Lazy(text_of, corpus.texts))), corpus.owners
+
+    def hits(self, queries: Sequence[str], k: int) -> list[dict[str, float]]:
+        found = []
+        for words in terms(queries):
+            scores = self._index.scores(words)
+            best = np.argpartition(-scores, min(k, len(scores)) - 1)[:k]
+            found.append({self._keys[row]: float(scores[row]) for row in best if scores[row] > 0})
+        return found
+
+
+def bm25_run(collection: Collection, k: int) -> Run:
+    found = Words(collection.passages).hits(list(collection.queries.values()), k)
+    return dict(zip(collection.queries, found, strict=True))
 
 
 class Searcher:
@@ -128,7 +133,7 @@ class Searcher:
         ids, depth = list(self.collection.queries), depth or self.depth
         mine = list(range(distributed.rank(), len(ids), distributed.size()))
         reach = 8 * depth if self.windows.chunked else 0
-        part = _best_rows(vectors.nearest, mine, self.windows.owners, depth + 1, reach)
+        part = best_rows(vectors, mine, self.windows.owners, depth + 1, reach)
         found = {at: hits for each in distributed.gather(part) for at, hits in each.items()}
         run = {}
         for at, query in enumerate(ids):

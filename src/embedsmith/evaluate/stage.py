@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from embedsmith import distributed
-from embedsmith.artifacts import Output, Summary, digest, write_json
+from embedsmith.artifacts import Output, Summary, digest, fingerprint, write_json
 from embedsmith.errors import UserError
 from embedsmith.evaluate.endpoint import Endpoint, EndpointSettings, fail_on_drift
 from embedsmith.formats.beir import collection_files, read_collection
@@ -67,6 +67,8 @@ class EvalConfig(StageSettings, LoadSettings, SpecSettings, PairSettings, Endpoi
     """Rerankers: the embedding model that finds the candidates."""
     top_k: PositiveInt | None = None
     """Rerankers: candidates for each query. Default: 100 on a GPU, 20 on a CPU."""
+    report_examples: NonNegativeInt = 5
+    """How many of the most helped and most hurt queries the report quotes. With 0 it holds no text."""
     output_dir: LocalPath | None = None
     """Where eval_results.json and report.html go. Default: artifact_root."""
 
@@ -94,36 +96,42 @@ def evaluate(config: EvalConfig) -> Summary:
         )
     trained = Output(config.artifact_root, "finetune", []).summary() or {}
     systems = _systems(config, trained)
-    selection = trained.get("verdict") if "finetuned" in systems and not config.finetuned_model_path else None
+    if config.finetuned_model_path or "finetuned" not in systems:
+        trained = {}  # it describes a model that is not evaluated
+    digests = {name: model_digest(model) for name, (model, _) in systems.items()}
+    if config.kind == "reranker":
+        digests["retriever"] = model_digest(config.retrieval_model)
+    files = collection_files(local_path(data), config.eval_split)
+    digests["test_set"] = fingerprint([digest(file) for file in files])
     inputs = [
         config.identity("output_dir"),
-        [digest(file) for file in collection_files(local_path(data), config.eval_split)],
-        {name: (model_digest(model), changes) for name, (model, changes) in systems.items()},
-        model_digest(config.retrieval_model) if config.kind == "reranker" else None,
-        selection,
+        digests,
+        {name: changes for name, (_, changes) in systems.items()},
         trained,
         uuid.uuid4() if config.eval_nim else None,  # what a server runs can change at any time
     ]
 
     def build(scratch: Path) -> Summary:
         from embedsmith.evaluate.measure import measure
-        from embedsmith.evaluate.report import render
+        from embedsmith.report.history import given, read_history
+        from embedsmith.report.page import render
 
         collection = read_collection(data, config.eval_split)
         with _endpoint(config, systems) as endpoint:
-            results = measure(config, systems, trained, collection, endpoint)
+            results, examples = measure(config, systems, trained, collection, endpoint)
         models = {name: model for name, (model, _) in systems.items()}
-        results["_metadata"]["verdict"][:0] = [selection] if selection else []
         results["_metadata"] |= {
             "eval_data_path": data,
             "eval_split": config.eval_split,
             "ignore_identical_ids": config.ignore_identical_ids,
             "base_model": models.get("base"),
             "finetuned_model_path": models.get("finetuned"),
+            "digests": digests,
         }
         if distributed.rank() == 0:
             write_json(scratch / RESULTS, results)
-            (scratch / REPORT).write_text(render(results), encoding="utf-8")
+            page = render(results, examples, read_history(config.artifact_root, trained), given(config))
+            (scratch / REPORT).write_text(page, encoding="utf-8")
         return {}
 
     config.output.produce(inputs, build, together=True)
@@ -140,6 +148,10 @@ def _endpoint(config: EvalConfig, systems: Systems) -> AbstractContextManager[En
     prefixes: dict[Role, str] = {"query": config.query_prefix or "", "passage": config.passage_prefix or ""}
     for model, changes in systems.values():
         spec = read_spec(resolve_model(model))
+        if spec.changed(pooling=changes.get("pooling")).by_token:
+            raise UserError(
+                "eval_nim compares single vectors, and this model has one for each token. Turn it off."
+            )
         prefixes = {role: changes.get(f"{role}_prefix", spec.prefix(role)) for role in prefixes}
     return closing(Endpoint(config, config.kind, prefixes))
 

@@ -1,11 +1,21 @@
 """Hybrid search: a model's hits and BM25's, added on scores that are scaled for each query."""
 
 from collections.abc import Mapping
+from typing import Any
 
 Hits = Mapping[str, float]  # passage id, score
 
 DEFAULT_WEIGHT = 0.5
 DEPTH = 100  # the hits that each system is asked for; a weight holds for this depth
+
+
+def weight_for(given: float | None, trained: Mapping[str, Any]) -> tuple[float, str]:
+    """BM25's share and where it comes from: never the test queries. `trained` is finetune's summary."""
+    if given is not None:
+        return given, "setting"
+    if trained.get("hybrid_weight") is not None:
+        return trained["hybrid_weight"], "finetune"
+    return DEFAULT_WEIGHT, "default"
 
 
 def fuse(dense: Mapping[str, Hits], lexical: Mapping[str, Hits], weight: float) -> dict[str, Hits]:

@@ -1,0 +1,34 @@
+"""A query as the report shows it, with two of its passages."""
+
+import io
+from typing import NamedTuple
+
+from embedsmith.formats.images import as_data_url, decode_image
+from embedsmith.records import ImagePassage
+
+_THUMBNAIL = (480, 480)
+
+
+class Shown(NamedTuple):
+    id: str
+    passage: str
+    relevant: bool
+    before: int | None  # its rank; None beyond the hits retrieved
+    after: int | None
+
+    @property
+    def thumbnail(self) -> str | None:
+        """A data URL, for a passage that is an image."""
+        if not isinstance(self.passage, ImagePassage):
+            return None
+        image, file = decode_image(self.passage.read(), f"The image {self.id}"), io.BytesIO()
+        image.thumbnail(_THUMBNAIL)
+        image.save(file, "JPEG")
+        return as_data_url(file.getvalue())
+
+
+class Example(NamedTuple):
+    query: str
+    before: float
+    after: float
+    passages: list[Shown]
