@@ -92,8 +92,7 @@ def test_recorded_commands_give_the_same_settings_and_no_key(tmp_path):
     values = {"corpus_dir": "my docs/$HOME's", "passage_prefix": "null", "seed": 3, "multi_doc": True}
     values["query_counts"] = {"multi_hop": 1, "structural": 2, "contextual": 4}
     config = SdgConfig.of(values | {"nvidia_api_key": "s3cret", "llm_extra_body": {"key": "s3cret"}})
-    (tmp_path / ".embedsmith").mkdir()
-    history.record_settings(tmp_path, "sdg", config)
+    history.record_settings("sdg", config.model_copy(update={"artifact_root": tmp_path}))
     assert not any(b"s3cret" in path.read_bytes() for path in tmp_path.rglob("*.json"))
     stored = history.read_history(tmp_path, {"selected": "base"}).settings["sdg"]
     words = shlex.split(" ".join(history.command("embedder", "sdg", stored)))

@@ -10,7 +10,7 @@ from typing import Any
 from embedsmith.artifacts import STATE_DIR, Output, Summary, write_json
 from embedsmith.layout import Layout
 from embedsmith.models.source import follow_pointers, read_json
-from embedsmith.settings import Settings, parse_overrides
+from embedsmith.settings import Settings, StageSettings, parse_overrides
 
 FORMAT_VERSION = 1
 
@@ -38,9 +38,9 @@ def given(config: Settings) -> dict[str, Any]:
     return {key: "OMITTED" if value and key in _FREE_FORM else value for key, value in values.items()}
 
 
-def record_settings(root: Path, stage: str, config: Settings) -> None:
+def record_settings(stage: str, config: StageSettings) -> None:
     """Note what a stage that has just finished was given, for the report's commands."""
-    if stage in _EARLIER_STAGES and (root / STATE_DIR).is_dir():
+    if stage in _EARLIER_STAGES and (root := config.artifact_root).is_dir():
         write_json(_settings_path(root, stage), {"version": FORMAT_VERSION, "settings": given(config)})
 
 
