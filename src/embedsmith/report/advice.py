@@ -74,6 +74,9 @@ def _on_search(results: Results) -> Iterator[Advice]:
             "model and of BM25, scale each list's scores from 0 to 1, and add them.",
             f"score = {1 - hybrid['weight']:g} * model + {hybrid['weight']:g} * bm25",
         )
+        if _change(results, "hybrid", "bm25")["high"] < 0:
+            reason = "BM25 alone beats the hybrid. Compare weights on queries other than the test ones."
+            yield Advice("Give BM25 more weight", reason, f"hybrid_weight={(1 + hybrid['weight']) / 2:g}")
     elif change["high"] < 0:
         yield Advice(
             "Search with the model alone",
@@ -99,7 +102,7 @@ def _on_search(results: Results) -> Iterator[Advice]:
     if recall[100] - recall[10] > 0.15:
         yield Advice(
             "Try a reranker",
-            f"The top 10 hold {recall[10]:.0%} of the relevant passages and the top 100 {recall[100]:.0%}, "
+            f"Recall rises from {recall[10]:.0%} in the top 10 to {recall[100]:.0%} in the top 100, "
             "so a better order could gain much. Measure it first: a reranker can also harm.",
             "embedsmith rerank eval retrieval_model=MODEL eval_data_path=BEIR_FOLDER",
         )
@@ -163,7 +166,8 @@ def _on_training(results: Results, history: History) -> Iterator[Advice]:
 
 
 def _on_size(results: Results) -> Iterator[Advice]:
-    compact = results.get("_compact", {})
+    # Among a dozen sizes and on few queries, one would look as good by chance.
+    compact = results["_compact"] if results["_metadata"]["queries"] >= _FEW_QUERIES else {}
     if not (rows := compact.get("finetuned") or compact.get("base")) or not (full := rows[0])["ndcg"]:
         return
     good = [row for row in rows if row["ndcg"] >= (1 - _SMALL_LOSS) * full["ndcg"]]
