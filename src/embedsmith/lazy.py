@@ -1,12 +1,11 @@
 """Sequences and mappings whose items are fetched when asked for, so that a corpus can stay on disk."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import Any, Generic, TypeVar, overload
 
-K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -57,6 +56,11 @@ class Keyed(Mapping[str, T], Generic[T]):
     def rows(self) -> dict[str, int]:
         return dict(zip(self.ids, range(len(self.ids)), strict=True))
 
+    @cached_property
+    def derived(self) -> dict[object, Any]:
+        """Room for results that take a pass over every item."""
+        return {}
+
     def __len__(self) -> int:
         return len(self.ids)
 
@@ -68,6 +72,16 @@ class Keyed(Mapping[str, T], Generic[T]):
 
     def __getitem__(self, key: str) -> T:
         return self.in_order[self.rows[key]]
+
+    def items(self) -> ItemsView[str, T]:
+        return _InOrder(self)
+
+
+class _InOrder(ItemsView[str, Any]):
+    _mapping: Keyed[Any]
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return zip(self._mapping.ids, self._mapping.in_order, strict=True)
 
 
 def keyed(mapping: Mapping[str, T]) -> Keyed[T]:

@@ -14,7 +14,7 @@ def folder(tmp_path):
 
 def test_title_and_text_are_embedded_together(tmp_path):
     rows = [{"_id": 7, "title": "T", "text": "x"}, {"_id": "8", "title": None, "text": "y "}]
-    corpus = read_corpus(files.jsonl(tmp_path / "c.jsonl", rows + rows))
+    corpus = list(read_corpus(files.jsonl(tmp_path / "c.jsonl", rows + rows)))
     assert [(row.id, row.embedded) for row in corpus] == [("7", "T x"), ("8", "y")]
 
 

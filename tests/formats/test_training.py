@@ -8,7 +8,8 @@ import pytest
 import retrieval_files as files
 from embedsmith.errors import UserError
 from embedsmith.formats.training import known_positives, read_training_set, source_digest
-from embedsmith.records import Instructions, Question, content_id
+from embedsmith.lazy import Keyed, Lazy
+from embedsmith.records import Instructions, Question, TrainingSet, content_id
 from retrieval_files import row
 
 PASSAGES = {"a": "Apples", "b": "Bees", "7": "Seven"}
@@ -113,7 +114,10 @@ def test_bad_rows_fail_at_load(tmp_path, bad, message):
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        ({"query": "q", "pos_doc": {"text": "", "image": "a.png"}}, "holds an image"),
+        (
+            {"query": "q", "pos_doc": {"text": "", "image": "a.png"}},
+            "line 1: the image 'a.png' is not a file",
+        ),
         ({"query": "q", "pos_doc": [{"id": "a"}]}, "named by id"),
         ({"query": "q", "reply": "p"}, "no 'pos_doc' field"),
         ({"query": "q", "pos_doc": " "}, "line 1: pos_doc is empty"),
@@ -140,15 +144,6 @@ def test_bad_sources(sources, message):
         read_training_set(sources)
 
 
-def test_images_and_normalized_arrow_are_refused(tmp_path):
-    with pytest.raises(UserError, match="Image corpora are not supported"):
-        read_training_set(files.corpus_json(tmp_path, PASSAGES, [], **{"class": "ColPaliDataset"}))
-    files.jsonl(tmp_path / "bundle/metadata.json", [{}])
-    files.jsonl(tmp_path / "bundle/train/train-00000.arrow", [])
-    with pytest.raises(UserError, match="Normalized Arrow is not supported"):
-        read_training_set(tmp_path / "bundle")
-
-
 def test_digest_covers_rows_corpus_and_sampling_but_not_the_place(tmp_path):
     def made(name, passages=PASSAGES, question="?", **metadata):
         return files.corpus_json(tmp_path / name, passages, [row("q", question, ["a"])], **metadata)
@@ -165,15 +160,17 @@ def test_known_positives_cover_siblings_and_copies(tmp_path):
         files.jsonl(tmp_path / "a.jsonl", [{"query": q, "pos_doc": p} for q, p in pairs])
     )
     one, two, copy, three = data.passages
-    assert known_positives(data) == [{one, two, copy}, {one, two, copy}, {one, copy}, {three}]
+    assert list(known_positives(data)) == [{one, two, copy}, {one, two, copy}, {one, copy}, {three}]
 
 
-def test_questions_with_the_same_answers_share_one_set(tmp_path):
-    rows = [row(f"q{n}", f"review {n}", [str(n)]) for n in range(50)]
-    known = known_positives(
-        read_training_set(files.corpus_json(tmp_path, {str(n): "spam" for n in range(50)}, rows))
-    )
-    assert len(known[0]) == 50 and all(each is known[0] for each in known)
+def test_asking_whether_a_passage_is_known_reads_only_the_passages_concerned():
+    read = []
+    texts = Lazy(lambda row: read.append(row) or ("spam" if row % 2 else f"text {row}"), range(1000))
+    data = TrainingSet(Keyed(list(map(str, range(1000))), texts), [Question("q", "review", ["1"])])
+    [known] = known_positives(data)
+    assert "999" in known and "2" not in known and "absent" not in known
+    assert sorted(read) == [1, 2, 999]
+    assert len(known) == 500
 
 
 def test_formats_import_nothing_heavy():

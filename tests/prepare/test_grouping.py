@@ -11,13 +11,9 @@ from retrieval_files import prose
 
 
 def grouped(texts, duplicate_of=None, group_files=()):
-    documents = [
-        Document(name.split("+"), text, [], (duplicate_of or {}).get(name, []))
-        for name, text in texts.items()
-    ]
-    return sorted(
-        sorted("+".join(d.names) for d in group) for group in group_documents(documents, group_files)
-    )
+    documents = [Document(name.split("+"), [], (duplicate_of or {}).get(name, [])) for name in texts]
+    groups = group_documents(documents, list(texts.values()), group_files)
+    return sorted(sorted("+".join(d.names) for d in group) for group in groups)
 
 
 def test_formats_and_chapters_of_one_document_are_one_group():

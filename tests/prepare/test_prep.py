@@ -159,7 +159,7 @@ def test_old_batch_folders_and_parquet(run, tmp_path):
 
 
 def test_cutouts_need_no_model_keep_their_ids_and_are_capped(run, monkeypatch):
-    monkeypatch.setattr(split, "MOST_HELD_OUT_CUTOUTS", 5)
+    monkeypatch.setattr(split, "MOST_HELD_OUT", 5)
     records = documents(10, chunks=1, questions=20, origin="cutout")
     for number, each in enumerate(records):
         each["chunks"][0]["passage_id"] = f"mine-{number}"

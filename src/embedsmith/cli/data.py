@@ -1,17 +1,21 @@
-"""`embedsmith data`: check, audit, convert and unroll training data."""
+"""`embedsmith data`: check, audit, convert, unroll and normalize training data."""
 
 import argparse
 from collections import Counter
-from pathlib import Path
+from collections.abc import Mapping
 from statistics import median
 from typing import TYPE_CHECKING
 
+from embedsmith.cli.bundles import add_commands, path
 from embedsmith.errors import UserError
 
 if TYPE_CHECKING:
     from embedsmith.prepare.audit import Findings
 
-_SOURCE = "corpus-ID JSON, inline JSONL, CSV, TSV, Parquet, a BEIR folder or qrels file, or hf://org/dataset"
+_SOURCE = (
+    "corpus-ID JSON, inline JSONL, CSV, TSV, Parquet, a BEIR folder or qrels file, "
+    "a Normalized Arrow bundle, or hf://org/dataset"
+)
 _OUTPUT = "a .json (corpus-ID), .jsonl (inline), .csv or .tsv file, or a folder for BEIR"
 
 
@@ -43,15 +47,15 @@ def _parser() -> argparse.ArgumentParser:
         "--original", metavar="SOURCE", help="the data before mining: more known positives, and lost fields"
     )
     audit.add_argument(
-        "--corpus", type=_path, action="append", metavar="FOLDER", help="use this corpus, not the one named"
+        "--corpus", type=path, action="append", metavar="FOLDER", help="use this corpus, not the one named"
     )
-    audit.add_argument("--repair", type=_path, metavar="OUTPUT", help=f"write a repaired copy: {_OUTPUT}")
+    audit.add_argument("--repair", type=path, metavar="OUTPUT", help=f"write a repaired copy: {_OUTPUT}")
     audit.add_argument("--drop-short", action="store_true", help="leave out rows with too few negatives")
     audit.set_defaults(run=_audit)
 
     convert = commands.add_parser("convert", help="write the data in another format")
     convert.add_argument("source", help=_SOURCE)
-    convert.add_argument("output", type=_path, help=_OUTPUT)
+    convert.add_argument("output", type=path, help=_OUTPUT)
     convert.add_argument(
         "--split", choices=("train", "dev", "test"), default="train", help="the qrels file of a BEIR output"
     )
@@ -59,40 +63,58 @@ def _parser() -> argparse.ArgumentParser:
 
     unroll = commands.add_parser("unroll", help="give each positive a row of its own")
     unroll.add_argument("source", help=_SOURCE)
-    unroll.add_argument("-o", "--output", type=_path, help="default: the input's name with the suffix")
+    unroll.add_argument("-o", "--output", type=path, help="default: the input's name with the suffix")
     unroll.add_argument("--suffix", default="_unrolled", help="default: _unrolled")
     unroll.set_defaults(run=_unroll)
 
     for command in (audit, convert, unroll):
         command.add_argument("--overwrite", action="store_true", help="replace the output if it is there")
+    add_commands(commands, _SOURCE)
     return parser
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
 def _check(arguments: argparse.Namespace) -> int:
+    from embedsmith.formats.copies import question_numbers
     from embedsmith.formats.sources import locate
-    from embedsmith.formats.training import as_training_set, question_key
+    from embedsmith.formats.training import as_training_set
+    from embedsmith.records import ImagePassage, column, text_of
 
     for name in arguments.sources:
         source = locate(name)
-        data = as_training_set(source.read())
+        data = as_training_set((source.mapped or source.read)())
         if not data.questions:
             raise UserError(f"{name} holds no questions.")
-        texts = {question_key(question.text) for question in data.questions}
-        origins = Counter(question.origin for question in data.questions)
+        images = _decoded_images(data.passages, name)
+        distinct = max(question_numbers(data.questions)) + 1
+        origins = Counter(column(data.questions, "origin"))
         print(f"{name}: valid ({source.format})")
-        print(f"  rows       {len(data.questions):,}, with {len(texts):,} distinct questions")
+        print(f"  rows       {len(data.questions):,}, with {distinct:,} distinct questions")
         print(f"  origins    {', '.join(f'{count:,} {origin}' for origin, count in origins.items())}")
-        print(f"  passages   {len(data.passages):,}")
+        print(f"  passages   {len(data.passages):,}" + (f", {images:,} of them images" if images else ""))
         for kind in ("positives", "negatives"):
-            sizes = [len(getattr(question, kind)) for question in data.questions]
+            sizes = list(map(len, column(data.questions, kind)))
             print(f"  {kind}  {min(sizes)} to {max(sizes)} a row, median {median(sizes):g}")
         first = data.questions[0]
-        print(f"  first row  {first.text[:60]!r} -> {data.passages[first.positives[0]][:60]!r}")
+        answer = data.passages[first.positives[0]]
+        kind = "an image, " if isinstance(answer, ImagePassage) else ""
+        print(f"  first row  {first.text[:60]!r} -> {kind}{text_of(answer)[:60]!r}")
     return 0
+
+
+def _decoded_images(passages: Mapping[str, str], name: str) -> int:
+    """Reading checks only their headers, which a file that was cut short passes."""
+    from embedsmith.formats.images import decode_image
+    from embedsmith.progress import progress
+    from embedsmith.records import ImagePassage
+
+    count = 0
+    with progress("Checking passages", len(passages)) as advance:
+        for key, passage in passages.items():
+            if isinstance(passage, ImagePassage):
+                decode_image(passage.read(), f"{name}: the image '{key}'")
+                count += 1
+            advance(1)
+    return count
 
 
 def _audit(arguments: argparse.Namespace) -> int:
@@ -146,7 +168,7 @@ def _unroll(arguments: argparse.Namespace) -> int:
     from embedsmith.formats.sources import locate
     from embedsmith.formats.writing import write_dataset
 
-    source, given = locate(arguments.source), _path(arguments.source)
+    source, given = locate(arguments.source), path(arguments.source)
     if not arguments.output and (not given.is_file() or source.format == "BEIR"):
         raise UserError(f"Name the file to write with -o: {arguments.source} is not a single training file.")
     output = arguments.output or given.parent / f"{given.stem}{arguments.suffix}{given.suffix}"

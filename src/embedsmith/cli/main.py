@@ -15,12 +15,13 @@ USAGE = """\
 embedsmith turns a folder of documents into an embedding model and a reranker that search them better.
 
   embedsmith run DOCS -o OUT [key=value ...]         documents in; tuned model, report and ONNX export out
-  embedsmith search OUT "a question"                 base and tuned hits, side by side
+  embedsmith search OUT "a question"                 base, tuned and hybrid hits, optionally reranked
   embedsmith embed STAGE [-c FILE] [key=value ...]   a stage: sdg prep finetune eval export deploy run info
   embedsmith rerank STAGE [-c FILE] [key=value ...]  the same stages for a reranker
   embedsmith train CONFIG.yaml [--section.key V ...] train from a NeMo AutoModel config
   embedsmith mine [--mining.key V ...]               mine hard negatives
   embedsmith data check|audit|convert|unroll ...     check, repair and convert training data
+  embedsmith data normalize|render ...               write an Arrow bundle; render PDF pages as images
 
 Add --help to a command for its settings. --version prints the version."""
 

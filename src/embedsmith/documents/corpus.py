@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from embedsmith.documents.chunking import Chunker
-from embedsmith.documents.document import Document, Skipped
+from embedsmith.documents.document import Documents, Skipped
 from embedsmith.documents.repeats import drop_contents, drop_duplicates, drop_furniture
 from embedsmith.progress import progress
 
@@ -15,19 +15,25 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Removed:
-    repeated_paragraphs: int
-    duplicate_chunks: int
+    repeated_paragraphs: int = 0
+    duplicate_chunks: int = 0
 
 
-def chunk_documents(documents: Sequence[Document], chunker: Chunker) -> Removed:
-    """Give each document its chunks. Ready-made passages stay as they are."""
-    own = [document for document in documents if document.passage_id is None]
-    paragraphs = sum(map(drop_contents, own)) + drop_furniture(own)
-    with progress("Chunking", sum(len(document.blocks) for document in own)) as advance:
-        for document in own:
-            document.chunks = chunker.split(document)
-            advance(len(document.blocks))
-    return Removed(paragraphs, drop_duplicates(own))
+def chunk_documents(documents: Documents, chunker: Chunker) -> Removed:
+    """Give each document its chunks. Ready-made passages have no blocks, and stay as they are."""
+    paragraphs = blocks = 0
+    for at, document in enumerate(documents):
+        if dropped := drop_contents(document):
+            documents[at] = document
+        paragraphs, blocks = paragraphs + dropped, blocks + len(document.blocks)
+    furniture = drop_furniture(documents)
+    with progress("Chunking", blocks - furniture) as advance:
+        for at, document in enumerate(documents):
+            if document.passage_id is None:
+                document.chunks = chunker.split(document)
+                documents[at] = document
+                advance(len(document.blocks))
+    return Removed(paragraphs + furniture, drop_duplicates(documents))
 
 
 def describe_skipped(skipped: Sequence[Skipped], most: int = 3) -> str:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from embedsmith.formats.spool import Shelf
+
 
 class Unreadable(Exception):
     """A file that gives no document. The message is the reason that the user sees."""
@@ -15,8 +17,7 @@ class Block(NamedTuple):
     page: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(NamedTuple):
     text: str
     """Exactly what gets embedded: `title`, a separator, then `body`."""
     title: str
@@ -25,6 +26,8 @@ class Chunk:
     end: int = 0
     """Offsets in the words of the document's text."""
     page: int | None = None
+    image: bytes = b""
+    """The file of a ready-made passage that is an image."""
 
 
 @dataclass(slots=True)
@@ -45,6 +48,10 @@ class Document:
         if self.passage_id is not None:
             return self.chunks[0].text
         return "\n\n".join(block.text for block in self.blocks)
+
+
+Documents = list[Document] | Shelf[Document]
+"""A document that is changed must be put back, as it may be a copy."""
 
 
 class Skipped(NamedTuple):

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from embedsmith.artifacts import STATE_DIR, digest
+from embedsmith.artifacts import STATE_DIR, digest, fingerprint
 from embedsmith.documents.document import Skipped
 from embedsmith.errors import UserError, did_you_mean
 from embedsmith.formats import beir, tables
 from embedsmith.formats.hub import local_path
+from embedsmith.formats.images import image_files
 
 MAX_FILE_BYTES = 256 << 20
 
@@ -71,14 +72,20 @@ def list_corpus(
         raise UserError(f"{root} is both the documents and the output. Name a subfolder as the output.")
     listing = Listing(root)
     base = root if root.is_dir() else root.parent
+    images: set[Path] = set()
     for path, reason in _walk(root, ours) if root.is_dir() else [(root, "")]:
+        if path in images:
+            continue
         name = os.fsencode(path.relative_to(base).as_posix()).decode(errors="backslashreplace")
         try:
             kind, reason = ("", reason) if reason else _classify(path, root, extensions)
             if kind and limit is not None and len(listing.sources) >= limit:
                 reason = f"beyond num_files={limit}"
             if not reason:
-                listing.sources.append(Source(name, path, kind, digest(path)))
+                named = image_files(path) if kind == "passages" else []
+                images.update(named)
+                content = fingerprint(list(map(digest, [path, *named]))) if named else digest(path)
+                listing.sources.append(Source(name, path, kind, content))
         except OSError as error:
             reason = f"cannot be opened: {error.strerror}"
         if reason:
@@ -143,4 +150,8 @@ def _holds_passages(path: Path, root: Path) -> bool:
     except UserError:
         return named_corpus  # reading it will raise the same error, and stop the run
     ids = {"_id", "id"} if named_corpus else {"_id"}
-    return first is not None and "text" in first.values and bool(ids & first.values.keys())
+    return (
+        first is not None
+        and bool({"text", "image"} & first.values.keys())
+        and bool(ids & first.values.keys())
+    )

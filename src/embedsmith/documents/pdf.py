@@ -15,14 +15,18 @@ _SENTENCE_END = tuple(".:!?。：！？")
 _NUMBERING = re.compile(r"^(?:(?:chapter|appendix|part) \w+\.?|\d+(?:\.\d+)*\.?|[a-z](?:\.\d+)+\.?) ")
 
 
-def read_pdf(data: bytes) -> tuple[str, list[Block]]:
+def open_pdf(data: bytes) -> pdfium.PdfDocument:
     try:
-        pdf = pdfium.PdfDocument(data)
+        return pdfium.PdfDocument(data)
     except pdfium.PdfiumError as error:
         locked = error.err_code == pdfium.raw.FPDF_ERR_PASSWORD
         raise Unreadable("a PDF that needs a password" if locked else "a damaged PDF") from None
+
+
+def read_pdf(data: bytes) -> tuple[str, list[Block]]:
+    pdf = open_pdf(data)
     try:
-        pages = [_lines(page) for page in pdf]
+        pages = [page_lines(page) for page in pdf]
         headings = _bookmarks(pdf)
         title = pdf.get_metadata_value("Title").strip()
     finally:
@@ -34,7 +38,7 @@ def read_pdf(data: bytes) -> tuple[str, list[Block]]:
     return title, list(_blocks(_without_running_lines(pages, headings), headings))
 
 
-def _lines(page: pdfium.PdfPage) -> list[str]:
+def page_lines(page: pdfium.PdfPage) -> list[str]:
     text = page.get_textpage().get_text_bounded()
     page.close()
     text = re.sub("[\x02\ufffe]", "", text)  # PDFium's marks for a hyphen that broke a word

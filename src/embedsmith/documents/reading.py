@@ -12,7 +12,9 @@ from embedsmith.documents.document import Block, Chunk, Document, Skipped, Unrea
 from embedsmith.documents.folder import MAX_FILE_BYTES, Listing, Source, split_name
 from embedsmith.errors import UserError
 from embedsmith.formats import beir, tables
+from embedsmith.formats.spool import NoRoom, Shelf
 from embedsmith.progress import progress
+from embedsmith.records import ImagePassage, text_of
 
 log = logging.getLogger(__name__)
 
@@ -23,29 +25,32 @@ _CONTROLS = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f\xad\u200b\ufeff\
 
 def read_documents(
     listing: Listing, min_chars: int = 0, text_column: str | None = None
-) -> tuple[list[Document], list[Skipped]]:
+) -> tuple[Shelf[Document], list[Skipped]]:
     """The documents of a listing, and everything left out of them."""
-    documents: list[Document] = []
+    documents = Shelf[Document]()
     skipped = list(listing.skipped)
     with progress("Reading", len(listing.sources)) as advance:
         for source in listing.sources:
             if source.kind == "passages":
-                documents += _passages(source)
-                continue
-            try:
-                found = list(_rows(source, text_column)) if source.kind == "table" else [_document(source)]
-                if not found:
-                    raise Unreadable("a table with no rows")
-            except Exception as error:  # parsers raise whatever they meet in a damaged file
-                skipped.append(Skipped(source.name, _reason(error, source)))
-                found = []
-            for document in found:
-                if not (size := len(document.text)):
-                    skipped.append(Skipped(document.name, "no text in it"))
-                elif size < min_chars:
-                    skipped.append(Skipped(document.name, f"shorter than min_text_length={min_chars}"))
-                else:
+                for document in _passages(source):
                     documents.append(document)
+                continue
+            before = len(documents), len(skipped)
+            try:
+                for document in _rows(source, text_column) if source.kind == "table" else [_document(source)]:
+                    if not (size := len(document.text)):
+                        skipped.append(Skipped(document.name, "no text in it"))
+                    elif size < min_chars:
+                        skipped.append(Skipped(document.name, f"shorter than min_text_length={min_chars}"))
+                    else:
+                        documents.append(document)
+                if before == (len(documents), len(skipped)):
+                    raise Unreadable("a table with no rows")
+            except NoRoom:
+                raise
+            except Exception as error:  # parsers raise whatever they meet in a damaged file
+                del documents[before[0] :], skipped[before[1] :]
+                skipped.append(Skipped(source.name, _reason(error, source)))
             advance(1)
     return documents, sorted(skipped)
 
@@ -132,5 +137,9 @@ def _rows(source: Source, text_column: str | None) -> Iterator[Document]:
 
 def _passages(source: Source) -> Iterator[Document]:
     for row in beir.read_corpus(source.path):
-        chunk = Chunk(row.embedded, row.title, row.text, 0, len(row.embedded.split()))
+        text, image = (
+            text_of(row.embedded),
+            row.embedded.read() if isinstance(row.embedded, ImagePassage) else b"",
+        )
+        chunk = Chunk(text, row.title, row.text, 0, len(text.split()), None, image)
         yield Document(f"{source.name}#{row.id}", [], row.title, source.kind, row.id, [chunk])

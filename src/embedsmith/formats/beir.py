@@ -2,14 +2,16 @@
 
 import csv
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from embedsmith.errors import UserError
 from embedsmith.formats.hub import local_path
+from embedsmith.formats.images import image_files, image_format, is_address, passage_from
+from embedsmith.formats.spool import PassageSpool
 from embedsmith.formats.tables import SUFFIXES, Row, read_rows, write_jsonl
-from embedsmith.records import Collection
+from embedsmith.records import Collection, ImagePassage, text_of
 
 log = logging.getLogger(__name__)
 
@@ -23,27 +25,37 @@ class CorpusRow(NamedTuple):
     id: str
     title: str
     text: str
-
-    @property
-    def embedded(self) -> str:
-        """The text that a model is given."""
-        return f"{self.title} {self.text}".strip()
+    embedded: str
+    """What a model is given: the title and the text, or an image with those."""
 
 
-def read_corpus(path: str | Path) -> list[CorpusRow]:
+def read_corpus(path: str | Path) -> Iterator[CorpusRow]:
     """The rows of a corpus file, or of the corpus in a BEIR folder. An exact repeat is read once."""
     path = local_path(path)
     path = _table(path, "corpus") if path.is_dir() else path
-    corpus: dict[str, CorpusRow] = {}
+    seen: dict[str, int] = {}
+    folder, addresses = path.parent, 0
     for row in read_rows(path, (*_ID, "text")):
-        if "text" not in row.values:
+        image = row.get("image")
+        if "text" not in row.values and not image:
             row.required("text")
-        entry = CorpusRow(row.required(*_ID).strip(), row.text("title"), row.text("text"))
-        if corpus.setdefault(entry.id, entry) != entry:
-            raise UserError(f"{row.place}: the id '{entry.id}' already names another text. Make ids unique.")
-    if not corpus:
+        key, title, text = row.required(*_ID).strip(), row.text("title"), row.text("text")
+        embedded = f"{title} {text}".strip()
+        if embedded and is_address(image):
+            addresses += 1
+        elif image:
+            embedded = passage_from(embedded, image, folder, row.place)
+        if key not in seen:
+            seen[key] = hash((title, embedded))
+            yield CorpusRow(key, title, text, embedded)
+        elif seen[key] != hash((title, embedded)):
+            raise UserError(f"{row.place}: the id '{key}' already names another text. Make ids unique.")
+    if not seen:
         raise UserError(f"{path} holds no passages.")
-    return list(corpus.values())
+    if addresses:
+        log.warning(
+            "%s: %d images are addresses, which are not fetched. Their text is used.", path, addresses
+        )
 
 
 def is_collection(path: Path) -> bool:
@@ -54,8 +66,13 @@ def splits(folder: Path) -> list[str]:
     return sorted({path.stem for path in folder.glob("qrels/*") if path.suffix.lower() in SUFFIXES})
 
 
-def collection_files(folder: Path, split: str) -> tuple[Path, Path, Path]:
-    """The corpus, queries and qrels that `read_collection` reads."""
+def collection_files(folder: Path, split: str) -> list[Path]:
+    """All that `read_collection` reads: the corpus, the queries, the qrels, then any image files."""
+    tables = _tables(folder, split)
+    return [*tables, *image_files(tables[0])]
+
+
+def _tables(folder: Path, split: str) -> tuple[Path, Path, Path]:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Name one with corpus.jsonl, queries.jsonl and qrels/.")
     corpus, queries = _table(folder, "corpus"), _table(folder, "queries")
@@ -67,7 +84,7 @@ def collection_files(folder: Path, split: str) -> tuple[Path, Path, Path]:
 
 def read_collection(folder: str | Path, split: str = "test") -> Collection:
     """The whole corpus, and the queries that have judgments in `split`."""
-    corpus_file, queries_file, qrels_file = collection_files(local_path(folder), split)
+    corpus_file, queries_file, qrels_file = _tables(local_path(folder), split)
     qrels = _read_qrels(qrels_file)
     queries: dict[str, str] = {}
     metadata: dict[str, dict[str, Any]] = {}
@@ -83,7 +100,9 @@ def read_collection(folder: str | Path, split: str = "test") -> Collection:
             f"{qrels_file} judges the query '{unknown[0]}', which is not in {queries_file} "
             f"({len(unknown)} in all). Add those queries or remove their judgments."
         )
-    passages = {row.id: row.embedded for row in read_corpus(corpus_file)}
+    passages = PassageSpool()
+    for entry in read_corpus(corpus_file):
+        passages.add(entry.id, entry.embedded)
     absent = [key for grades in qrels.values() for key in grades if key not in passages]
     if len(absent) == sum(map(len, qrels.values())):
         raise UserError(f"No passage that {qrels_file} names, such as '{absent[0]}', is in {corpus_file}.")
@@ -98,13 +117,7 @@ def write_collection(
 ) -> None:
     """`group_ids` repeats each passage's id as its `group_id`, as NVIDIA's recipe can."""
     (folder / "qrels").mkdir(parents=True, exist_ok=True)
-    write_jsonl(
-        folder / "corpus.jsonl",
-        (
-            {"_id": key, "title": "", "text": text, "metadata": {}} | ({"group_id": key} if group_ids else {})
-            for key, text in collection.passages.items()
-        ),
-    )
+    write_passages(collection.passages.items(), folder, group_ids)
     write_jsonl(
         folder / "queries.jsonl",
         (
@@ -117,6 +130,21 @@ def write_collection(
         writer.writerow([_QUERY_ID[0], _PASSAGE_ID[0], _GRADE[0]])
         for query_id, grades in collection.qrels.items():
             writer.writerows([query_id, key, grade] for key, grade in grades.items())
+
+
+def write_passages(passages: Iterable[tuple[str, str]], folder: Path, group_ids: bool = False) -> None:
+    """corpus.jsonl from ids and passages, with any images as files in images/."""
+
+    def row(key: str, passage: str) -> dict[str, Any]:
+        values: dict[str, Any] = {"_id": key, "title": "", "text": text_of(passage), "metadata": {}}
+        if isinstance(passage, ImagePassage):
+            data = passage.read()
+            values["image"] = f"images/{passage.digest}.{image_format(data)}"
+            (folder / "images").mkdir(exist_ok=True)
+            (folder / values["image"]).write_bytes(data)
+        return values | {"group_id": key} if group_ids else values
+
+    write_jsonl(folder / "corpus.jsonl", (row(*entry) for entry in passages))
 
 
 def _table(folder: Path, stem: str) -> Path:

@@ -2,13 +2,15 @@
 
 import base64
 import io
+import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from embedsmith.errors import UserError
+from embedsmith.formats.tables import read_rows
 from embedsmith.records import ImagePassage
 
 if TYPE_CHECKING:
@@ -18,6 +20,15 @@ MAX_IMAGE_BYTES = 32 << 20
 MAX_IMAGE_PIXELS = 40_000_000
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+
+
+class ImageFile(NamedTuple):
+    """Reads an image that has a file of its own."""
+
+    path: Path
+
+    def __call__(self) -> bytes:
+        return self.path.read_bytes()
 
 
 def image_format(data: bytes, place: str = "An image") -> str:
@@ -50,6 +61,10 @@ def from_data_url(url: str, place: str = "An image") -> bytes:
         raise UserError(f"{place} is not valid base64. Encode the image file again.") from None
 
 
+def is_address(image: Any) -> bool:
+    return isinstance(image, str) and "://" in image[:12]
+
+
 def as_data_url(data: bytes) -> str:
     return f"data:image/{image_format(data)};base64,{base64.b64encode(data).decode()}"
 
@@ -64,20 +79,64 @@ def passage_from(text: str, image: Any, folder: Path, place: str) -> str:
     if not image:
         return text
     place = f"{place}: the image"
-    if isinstance(image, str) and (image[:5].lower() == "data:" or "://" in image[:12]):
+    if isinstance(image, str) and (image[:5].lower() == "data:" or is_address(image)):
         image = from_data_url(image, place)
     elif isinstance(image, str):
-        path = image_file(image, folder, place)
+        path = _image_file(image, folder, place)
         _check_size(path.stat().st_size, place := f"{place} {path}")
         image_format(data := path.read_bytes(), place)
-        return ImagePassage(text, ImagePassage.of(data).digest, path.read_bytes)
+        return ImagePassage(text, ImagePassage.of(data).digest, ImageFile(path))
     elif not isinstance(image, bytes):
         raise UserError(f"{place} must be a path or a data URL, not {type(image).__name__}.")
     image_format(image, place)
     return ImagePassage.of(image, text)
 
 
-def image_file(name: str, folder: Path, place: str) -> Path:
+def image_files(table: Path, fields: Sequence[str] = ("image",)) -> list[Path]:
+    """The image files that a table names under `fields`, at any depth. Its reader reports those not there."""
+
+    def names(value: Any, wanted: bool) -> Iterator[str]:
+        if isinstance(value, dict):
+            for key, item in value.items():
+                yield from names(item, key.lower() in fields or (wanted and key == "path"))
+        elif isinstance(value, list):
+            for item in value:
+                yield from names(item, wanted)
+        elif wanted and isinstance(value, str) and not value.startswith("data:"):
+            yield value
+
+    files: dict[Path, None] = {}
+    with suppress(UserError, OSError, RecursionError):
+        for row in read_rows(table, fields) if _may_name(table, fields) else ():
+            for name in names(row.values, False):
+                with suppress(UserError, OSError):
+                    files[_image_file(name, table.parent, row.place)] = None
+    return list(files)
+
+
+def _may_name(table: Path, fields: Sequence[str]) -> bool:
+    """Rules most tables out without parsing them."""
+    if table.suffix.lower() == ".parquet":
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        try:
+            parts = {part for leaf in pq.ParquetFile(table).schema for part in leaf.path.lower().split(".")}
+        except pa.ArrowException:
+            return False
+        return "bytes" not in parts and not parts.isdisjoint(fields)
+    with table.open("rb") as file:
+        if table.suffix.lower() in (".csv", ".tsv"):
+            return bool(re.search("|".join(fields).encode(), file.read(1 << 16), re.IGNORECASE))
+        keys, window = [f'"{name}"'.encode() for name in fields], b""
+        while block := file.read(1 << 20):
+            window = window[-20:] + block
+            if any(key in window for key in keys):
+                return True
+    return False
+
+
+def _image_file(name: str, folder: Path, place: str) -> Path:
     """A data file may come from anyone, so it cannot name files outside its own folder."""
     path = folder / name.replace("\\", "/")
     if ".." in path.parts[len(folder.parts) :] or not path.absolute().is_relative_to(folder.absolute()):

@@ -1,4 +1,4 @@
-"""Training rows that hold their passages' text: AutoModel's inline JSONL, and tables of pairs."""
+"""Training rows that hold their passages: AutoModel's inline JSONL, and tables of pairs."""
 
 import ast
 import csv
@@ -13,8 +13,10 @@ from typing import Any
 from embedsmith.errors import UserError
 from embedsmith.formats.corpora import Corpus
 from embedsmith.formats.examples import Dataset, Example, Reference, ids, rejected
+from embedsmith.formats.images import as_data_url, is_address, passage_from
+from embedsmith.formats.spool import PassageSpool
 from embedsmith.formats.tables import Row, as_text, read_rows, write_jsonl
-from embedsmith.records import content_id
+from embedsmith.records import ImagePassage, content_id
 
 INLINE = "__inline__"
 
@@ -32,26 +34,29 @@ _WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
 def read_inline(path: Path) -> Dataset:
     dataset = Dataset({}, [])
+    spools: dict[str, PassageSpool] = defaultdict(PassageSpool)
     irrelevant: dict[tuple[str, str], list[Reference]] = defaultdict(list)
-    cells = path.suffix.lower() in (".csv", ".tsv")
     for index, (place, values) in enumerate(read_rows(path, _QUERY)):
         row = Row(place, {_standard(name): value for name, value in values.items()})
         question, corpus_id = row.required(*_QUERY), row.text("corpus_id") or INLINE
         if corpus_id not in dataset.corpora:
-            dataset.corpora[corpus_id] = Corpus(corpus_id, {})
+            dataset.corpora[corpus_id] = Corpus(corpus_id, spools[corpus_id])
         positive = next((name for name in _POSITIVE if name in row.values), None)
+        if row.get("image") and positive in (None, "answer") and not is_address(row.get("image")):
+            positive = "image"  # a table of questions about images, where an answer is no passage
+            row.values[positive] = {"image": row.values[positive]}
         if positive is None:
             raise UserError(
                 f"{row.place}: there is no 'pos_doc' field (found: {', '.join(row.values)}). "
                 "Give that name to the passage that answers the query."
             )
         negative = [name for name in row.values if _NEGATIVE.fullmatch(name)]
-        passages = dataset.corpora[corpus_id].passages
-        positives = _references(row, positive, passages, cells)
+        passages = spools[corpus_id]
+        positives = _references(row, positive, passages, path)
         if not negative and _labelled_irrelevant(row):
             irrelevant[corpus_id, question] += positives
             continue
-        negatives = [item for name in negative for item in _references(row, name, passages, cells)]
+        negatives = [item for name in negative for item in _references(row, name, passages, path)]
         used = {"", "query", "question", "anchor", "question_id", "corpus_id", positive, *negative}
         extra = {key: value for key, value in row.values.items() if key not in used}
         question_id = row.text(*_QUESTION_ID) or f"{path.name}:{index}"
@@ -86,24 +91,27 @@ def _labelled_irrelevant(row: Row) -> bool:
         ) from None
 
 
-def _references(row: Row, name: str, passages: dict[str, str], cells: bool) -> list[Reference]:
-    value = _list_in_cell(row.values[name]) if cells else row.values[name]
+def _references(row: Row, name: str, passages: PassageSpool, path: Path) -> list[Reference]:
+    value = row.values[name]
+    if isinstance(value, str) and path.suffix.lower() in (".csv", ".tsv"):
+        value = _list_in_cell(value)
     references = []
     for item in value if isinstance(value, list) else [value]:
         details: Reference = {}
         if isinstance(item, dict):
-            if item.get("image"):
-                raise UserError(f"{row.place}: '{name}' holds an image. Only text passages are supported.")
-            if "text" not in item:
+            image = item if item.keys() == {"bytes", "path"} else item.get("image")
+            if "text" not in item and not image:
                 raise UserError(
                     f"{row.place}: an item of '{name}' has no text. Passages named by id need a .json file "
                     'of the form {"corpus": {"path": ...}, "data": [...]}.'
                 )
             document = Row(row.place, item)
             details = {"score": item["score"]} if "score" in item else {}
-            item = f"{title} {document.text('text')}" if (title := document.text("title")) else item["text"]
-        if (text := as_text(item, row.place, name)).strip():
-            passages[key := content_id(text)] = text
+            text = as_text(item.get("text"), row.place, name)
+            text = f"{title} {text}" if (title := document.text("title")) else text
+            item = passage_from(text, image, path.parent, row.place)
+        if (passage := as_text(item, row.place, name)).strip():
+            passages.add(key := content_id(passage), passage)
             references.append({"id": key, **details})
     return references
 
@@ -124,8 +132,13 @@ def _texts(dataset: Dataset, example: Example) -> tuple[list[str], list[str]]:
 
 
 def write_inline(dataset: Dataset, path: Path) -> None:
+    def item(passage: str) -> object:
+        if isinstance(passage, ImagePassage):
+            return {"text": passage.text, "image": as_data_url(passage.read())}
+        return passage
+
     def row(example: Example) -> dict[str, Any]:
-        positives, negatives = _texts(dataset, example)
+        positives, negatives = (list(map(item, passages)) for passages in _texts(dataset, example))
         fields = {
             "question_id": example.id,
             "query": example.question,
@@ -149,6 +162,8 @@ def write_pairs(dataset: Dataset, path: Path, separator: str) -> None:
         )
         for example in dataset.examples:
             positives, negatives = _texts(dataset, example)
+            if any(isinstance(passage, ImagePassage) for passage in (*positives, *negatives)):
+                raise UserError(f"{path.name} cannot hold images. Write .json, .jsonl or a BEIR folder.")
             start = [example.id, *(example.origin for _ in origins), example.question]
             padding = [""] * (width - len(negatives))
             writer.writerows([*start, positive, *negatives, *padding] for positive in positives)

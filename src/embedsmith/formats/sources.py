@@ -6,21 +6,23 @@ from functools import partial
 from pathlib import Path
 
 from embedsmith.errors import UserError
-from embedsmith.formats import beir, corpora, corpus_json
+from embedsmith.formats import beir, corpora, corpus_json, normalized
 from embedsmith.formats.corpora import HUB_METADATA, Corpus
 from embedsmith.formats.examples import Dataset, Example
 from embedsmith.formats.hub import is_hub, local_path
+from embedsmith.formats.images import image_files
 from embedsmith.formats.inline import read_inline
 from embedsmith.formats.tables import json_rows, read_json, read_rows
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """`files` is everything that `read` depends on."""
+    """`files` is everything that `read` depends on. `mapped`, where there is one, leaves the rows on disk."""
 
     format: str
     files: list[Path]
     read: Callable[[], Dataset]
+    mapped: Callable[[], normalized.Bundle] | None = None
 
 
 def locate(name: str | Path, corpus_folders: list[Path] | None = None) -> Source:
@@ -31,25 +33,27 @@ def locate(name: str | Path, corpus_folders: list[Path] | None = None) -> Source
     if path.is_dir():
         return _folder(path, str(name).rstrip("/"))
     if path.suffix.lower() == ".arrow":
-        raise _normalized_arrow(path)
+        raise UserError(f"{path} is one shard. Name its bundle: the folder with {normalized.METADATA} in it.")
+    if path.name == normalized.METADATA and normalized.is_bundle(path.parent):
+        return _bundle(path.parent)
     if path.parent.name == "qrels":
         return _judged(path.parent.parent, path.stem)
     folders = (corpus_folders or corpus_json.corpus_folders(path)) if path.suffix.lower() == ".json" else None
     if folders is not None:
         tables = [corpora.corpus_files(folder) for folder in folders]
-        files = [path, *(file for group in tables for file in group)]
+        files = [path, *(file for group in tables for file in corpora.with_images(*group))]
         return Source("corpus-ID JSON", files, partial(_read_corpus_json, path, tables))
-    return Source("inline", [path], partial(read_inline, path))
+    return Source("inline", [path, *image_files(path)], partial(read_inline, path))
 
 
 def _folder(path: Path, name: str) -> Source:
     if beir.is_collection(path):
         return _judged(path, "train")
+    if normalized.is_bundle(path):
+        return _bundle(path)
     if subsets := [_subset_files(file.parent, path, name) for file in sorted(path.rglob(HUB_METADATA))]:
-        files = [file for queries, corpus in subsets for file in (*queries, *corpus)]
+        files = [file for queries, corpus in subsets for file in (*queries, *corpora.with_images(*corpus))]
         return Source("Hub subsets", files, partial(_read_subsets, subsets))
-    if (path / "metadata.json").is_file() and any(path.rglob("*.arrow")):
-        raise _normalized_arrow(path)
     if is_hub(name) and len(tables := corpora.train_tables(path)) == 1:
         return locate(tables[0])
     raise UserError(
@@ -58,12 +62,13 @@ def _folder(path: Path, name: str) -> Source:
     )
 
 
-def _normalized_arrow(path: Path) -> UserError:
-    return UserError(f"{path}: Normalized Arrow is not supported. Name the JSON files that it was made from.")
+def _bundle(folder: Path) -> Source:
+    mapped = partial(normalized.read_bundle, folder)
+    return Source("Normalized Arrow", normalized.bundle_files(folder), lambda: mapped().dataset(), mapped)
 
 
 def _judged(folder: Path, split: str) -> Source:
-    return Source("BEIR", list(beir.collection_files(folder, split)), partial(_read_judged, folder, split))
+    return Source("BEIR", beir.collection_files(folder, split), partial(_read_judged, folder, split))
 
 
 def _read_judged(folder: Path, split: str) -> Dataset:
@@ -95,7 +100,8 @@ def _read_corpus_json(path: Path, tables: list[list[Path]]) -> Dataset:
 
 
 def _add_corpus(dataset: Dataset, corpus: Corpus, metadata_file: Path) -> None:
-    if dataset.corpora.setdefault(corpus.id, corpus).passages != corpus.passages:
+    first = dataset.corpora.setdefault(corpus.id, corpus)
+    if first is not corpus and first.passages.items() != corpus.passages.items():
         raise UserError(
             f"{metadata_file}: another corpus is also called '{corpus.id}'. Change its corpus_id."
         )

@@ -17,6 +17,8 @@ _SEPARATORS = ",\t;|"
 _VISIBLE = re.compile(r"\S")
 _LINES_ABOVE_HEADER = 20
 _LONGEST_CELL = 2**31 - 1
+_ROWS_AT_ONCE = 4096
+_IMAGES_AT_ONCE = 32
 
 
 class Row(NamedTuple):
@@ -107,6 +109,15 @@ def write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         file.writelines(encode(row) + "\n" for row in rows)
 
 
+def record_batches(rows: Iterable[Sequence[Any]], schema: Any, images: bool = False) -> Iterator[Any]:
+    """Rows of cells as Arrow batches, few enough at a time to hold in memory."""
+    import pyarrow as pa
+
+    remaining = iter(rows)
+    while part := list(islice(remaining, _IMAGES_AT_ONCE if images else _ROWS_AT_ONCE)):
+        yield pa.record_batch(list(zip(*part, strict=True)), schema=schema)
+
+
 @contextmanager
 def _opened(path: Path, newline: str | None = None) -> Iterator[TextIO]:
     try:
@@ -157,9 +168,11 @@ def _parquet(path: Path) -> Iterator[Row]:
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             names = [name.strip().lower() for name in file.schema_arrow.names]
-            batches = ([column.to_pylist() for column in batch] for batch in file.iter_batches(4096))
+            images = any(leaf.name == "bytes" or "image" in leaf.path for leaf in file.schema)
+            parts = file.iter_batches(_IMAGES_AT_ONCE if images else _ROWS_AT_ONCE, use_threads=False)
+            batches = ([column.to_pylist() for column in batch] for batch in parts)
             records = (cells for batch in batches for cells in zip(*batch, strict=True))
             for number, cells in enumerate(records, 1):
                 yield Row(f"{path}, row {number}", dict(zip(names, cells, strict=True)))

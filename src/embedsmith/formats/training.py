@@ -2,28 +2,30 @@
 
 import logging
 import random
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import cache
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from embedsmith.artifacts import digest, fingerprint
 from embedsmith.errors import UserError, did_you_mean
-from embedsmith.formats.corpora import Corpus
+from embedsmith.formats.copies import known_positives, question_key
+from embedsmith.formats.corpora import Corpus, joined
 from embedsmith.formats.examples import Dataset, Example, ids, rejected
 from embedsmith.formats.hub import is_hub
+from embedsmith.formats.normalized import Bundle
 from embedsmith.formats.sources import locate
-from embedsmith.records import Instructions, Question, TrainingSet
+from embedsmith.lazy import Chain, Lazy, keyed
+from embedsmith.records import Instructions, Question, QuestionColumns, TrainingSet, column, pick_questions
+
+__all__ = ["known_positives", "question_key"]
 
 log = logging.getLogger(__name__)
 
 Entry = str | Path | Mapping[str, Any]
 Sources = Entry | Sequence[Entry]
+
+_COLUMNS = ("id", "text", "positives", "negatives", "origin", "corpus_id")
 
 
 def read_training_set(sources: Sources, seed: int = 42) -> TrainingSet:
@@ -31,15 +33,24 @@ def read_training_set(sources: Sources, seed: int = 42) -> TrainingSet:
 
     A corpus-ID file with no rows, such as an empty val.json, gives a set with no questions.
     """
-    datasets = []
-    for name, limit in sorted(_entries(sources), key=_turn):
-        dataset = locate(name).read()
-        if limit is not None and limit < len(dataset.examples):
-            dataset.examples = random.Random(seed).sample(dataset.examples, limit)
-        elif limit is not None and limit > len(dataset.examples):
-            log.warning("%s has %d rows, fewer than num_samples; all are used", name, len(dataset.examples))
-        datasets.append(dataset)
-    return as_training_set(*datasets)
+    return as_training_set(*(_sampled(*entry, seed) for entry in sorted(entries(sources), key=_turn)))
+
+
+def _sampled(name: str, limit: int | None, seed: int) -> Dataset | Bundle:
+    """AutoModel samples a bundle by another generator than it does other sources."""
+    source = locate(name)
+    data = source.mapped() if source.mapped else source.read()
+    count = len(data.questions if isinstance(data, Bundle) else data.examples)
+    if limit is not None and limit > count:
+        log.warning("%s has %d rows, fewer than num_samples; all are used", name, count)
+    elif limit is not None and isinstance(data, Bundle):
+        import numpy as np
+
+        order = np.random.default_rng(seed).permutation(count)
+        data.questions = pick_questions(data.questions, order[:limit].tolist())
+    elif limit is not None and isinstance(data, Dataset) and limit < count:
+        data.examples = random.Random(seed).sample(data.examples, limit)
+    return data
 
 
 def source_digest(sources: Sources) -> str:
@@ -47,91 +58,74 @@ def source_digest(sources: Sources) -> str:
     return fingerprint(
         [
             [_turn((name, limit)), limit, [(file.name, digest(file)) for file in locate(name).files]]
-            for name, limit in _entries(sources)
+            for name, limit in entries(sources)
         ]
     )
 
 
-def as_training_set(*datasets: Dataset) -> TrainingSet:
+def as_training_set(*datasets: Dataset | Bundle) -> TrainingSet:
     """Check every id and join the corpora. An id that names two texts becomes `<corpus_id>/<id>`."""
-    result = TrainingSet({}, [])
-    dropped = 0
+    corpora = [corpus for dataset in datasets for corpus in dataset.corpora.values()]
+    instructions: dict[str, Instructions] = {}
+    for corpus in corpora:
+        wanted = corpus.instructions
+        if wanted != Instructions() and instructions.setdefault(corpus.id, wanted) != wanted:
+            raise UserError(
+                f"Two corpora called '{corpus.id}' have different instructions. Change one corpus_id."
+            )
+    passages, renamed = joined(corpora)
+    remaining = iter(renamed)
+    parts = []
     for dataset in datasets:
-        renamed = {key: _join(result, corpus) for key, corpus in dataset.corpora.items()}
-        for example in dataset.examples:
-            positives = list(dict.fromkeys(ids(example.positives)))
-            negatives = [reference["id"] for reference in example.negatives if not rejected(reference)]
-            dropped += len(example.negatives) - len(negatives)
-            _check(example, dataset.corpora, negatives)
-            if names := renamed[example.corpus_id]:
-                positives, negatives = (
-                    [names.get(key, key) for key in keys] for keys in (positives, negatives)
-                )
-            origin = example.origin
-            extra = {key: value for key, value in example.extra.items() if (key, value) != ("origin", origin)}
-            question = Question(example.id, example.question, positives, negatives, origin, example.corpus_id)
-            result.questions.append(replace(question, extra=extra) if extra else question)
+        questions = _stored(dataset) if isinstance(dataset, Bundle) else _questions(dataset)
+        parts.append(_renamed(questions, dict(zip(dataset.corpora, remaining, strict=False))))
+    if len(parts) == 1:
+        return TrainingSet(passages, parts[0], instructions)
+    if any(isinstance(dataset, Bundle) for dataset in datasets):
+        columns = {name: Chain(column(part, name) for part in parts) for name in (*_COLUMNS, "extra")}
+        return TrainingSet(passages, QuestionColumns(columns), instructions)
+    return TrainingSet(passages, list(chain(*parts)), instructions)
+
+
+def _questions(dataset: Dataset) -> list[Question]:
+    questions, dropped = [], 0
+    for example in dataset.examples:
+        positives = list(dict.fromkeys(ids(example.positives)))
+        negatives = [reference["id"] for reference in example.negatives if not rejected(reference)]
+        dropped += len(example.negatives) - len(negatives)
+        _check(example, dataset.corpora, negatives)
+        origin = example.origin
+        extra = {key: value for key, value in example.extra.items() if (key, value) != ("origin", origin)}
+        questions.append(
+            Question(example.id, example.question, positives, negatives, origin, example.corpus_id, extra)
+        )
     if dropped:
         log.warning("Dropped %d negatives scored -Infinity: the miner had rejected them", dropped)
-    return result
+    return questions
 
 
-def known_positives(training_set: TrainingSet) -> list[set[str]]:
-    """For each question, every passage known to answer it. Equal sets are one object: do not alter.
-
-    That is its own positives, those of rows with the same text, and every duplicate of any of those.
-    """
-    copies = {key: group for group in duplicate_groups(training_set.passages) for key in group}
-    texts = [question_key(question.text) for question in training_set.questions]
-    originals: dict[str, set[str]] = defaultdict(set)
-    for text, question in zip(texts, training_set.questions, strict=True):
-        originals[text].update(copies[key][0] if key in copies else key for key in question.positives)
-
-    @cache
-    def with_copies(keys: frozenset[str]) -> set[str]:
-        return {copy for key in keys for copy in copies.get(key, (key,))}
-
-    known = {text: with_copies(frozenset(keys)) for text, keys in originals.items()}
-    return [known[text] for text in texts]
+def _stored(bundle: Bundle) -> Sequence[Question]:
+    known = {name: keyed(corpus.passages).rows.__contains__ for name, corpus in bundle.corpora.items()}
+    fields = (column(bundle.questions, name) for name in ("corpus_id", "positives", "negatives"))
+    for row, (corpus_id, positives, negatives) in enumerate(zip(*fields, strict=True)):
+        if not (positives and corpus_id in known and all(map(known[corpus_id], positives + negatives))):
+            _check(bundle.example(row), bundle.corpora, negatives)
+    return bundle.questions
 
 
-def duplicate_groups(passages: Mapping[str, str]) -> Iterable[list[str]]:
-    """The ids of each text that stands in the corpus more than once, in corpus order."""
-    first: dict[int, str] = {}
-    groups: dict[str, list[str]] = {}
-    for key, text in passages.items():
-        if (original := first.setdefault(passage_key(text), key)) != key:
-            groups.setdefault(original, [original]).append(key)
-    return groups.values()
+def _renamed(questions: Sequence[Question], names: Mapping[str, Mapping[str, str]]) -> Sequence[Question]:
+    """`names` holds each corpus's new ids."""
+    if not any(names.values()):
+        return questions
+    columns = {name: column(questions, name) for name in (*_COLUMNS, "extra")}
 
-
-def passage_key(text: str) -> int:
-    """Equal for texts that differ only in spacing, letter case or Unicode form."""
-    return xxhash.xxh3_128_intdigest(_folded(text).encode())
-
-
-def question_key(text: str) -> str:
-    """Equal for questions that differ only in spacing, letter case, Unicode form or closing punctuation."""
-    return _folded(text).rstrip(" ?!.。")
-
-
-def _folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-
-
-def _join(result: TrainingSet, corpus: Corpus) -> dict[str, str]:
-    """Add a corpus, and return the ids that had to change."""
-    wanted = corpus.instructions
-    if wanted != Instructions() and result.instructions.setdefault(corpus.id, wanted) != wanted:
-        raise UserError(
-            f"Two corpora called '{corpus.id}' have different instructions. Change one corpus_id."
+    def renaming(field: str) -> Sequence[list[str]]:
+        corpus_ids, listed = columns["corpus_id"], columns[field]
+        return Lazy(
+            lambda row: [names[corpus_ids[row]].get(key, key) for key in listed[row]], range(len(listed))
         )
-    renamed = {}
-    for key, text in corpus.passages.items():
-        name = key
-        while result.passages.setdefault(name, text) != text:
-            name = renamed[key] = f"{corpus.id}/{name}"
-    return renamed
+
+    return QuestionColumns(columns | {field: renaming(field) for field in ("positives", "negatives")})
 
 
 def _check(example: Example, corpora: Mapping[str, Corpus], negatives: list[str]) -> None:
@@ -151,8 +145,9 @@ def _check(example: Example, corpora: Mapping[str, Corpus], negatives: list[str]
             )
 
 
-def _entries(sources: Sources) -> list[tuple[str, int | None]]:
-    entries = []
+def entries(sources: Sources) -> list[tuple[str, int | None]]:
+    """Each source's name and `num_samples`."""
+    found = []
     for entry in sources if isinstance(sources, list | tuple) else [sources]:
         values = entry if isinstance(entry, Mapping) else {"path": entry}
         for key in values.keys() - {"path", "num_samples"}:
@@ -164,10 +159,10 @@ def _entries(sources: Sources) -> list[tuple[str, int | None]]:
             raise UserError(f"Cannot read the data source {entry!r}. Give a path, or {{path, num_samples}}.")
         if limit is not None and (type(limit) is not int or limit < 0):
             raise UserError(f"num_samples for {name} is {limit!r}. Give a whole number, 0 or more.")
-        entries.append((str(name), limit))
-    if not entries:
+        found.append((str(name), limit))
+    if not found:
         raise UserError("The list of training data is empty. Name at least one source.")
-    return entries
+    return found
 
 
 def _turn(entry: tuple[str, int | None]) -> int:

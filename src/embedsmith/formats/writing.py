@@ -27,8 +27,12 @@ def output_format(path: Path) -> str:
     return "beir" if path.is_dir() else name
 
 
-def check_replaceable(path: Path, overwrite: bool, inputs: Paths[Path]) -> None:
-    if path.is_file() and any(path.samefile(file) for file in inputs):
+def _inode(path: Path) -> tuple[int, int]:
+    return (status := path.stat()).st_dev, status.st_ino
+
+
+def _check_replaceable(path: Path, overwrite: bool, inputs: set[tuple[int, int]]) -> None:
+    if path.is_file() and _inode(path) in inputs:
         raise UserError(f"{path} is part of the input. Choose another output.")
     if path.is_dir() or (blocked := next((folder for folder in path.parents if folder.is_file()), None)):
         raise UserError(f"{path if path.is_dir() else blocked} is in the way. Choose another output.")
@@ -46,7 +50,8 @@ def write_dataset(
         for row in dataset.examples
     ]
     dataset, path = replace(dataset, examples=rows), path.resolve() if kind == "beir" else path
-    check_replaceable(path / "corpus.jsonl" if kind == "beir" else path, overwrite, inputs)
+    protected = set(map(_inode, inputs))
+    _check_replaceable(path / "corpus.jsonl" if kind == "beir" else path, overwrite, protected)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as name:
         scratch = Path(name)
@@ -62,7 +67,7 @@ def write_dataset(
             file: path.parent / file.relative_to(scratch) for file in scratch.rglob("*") if file.is_file()
         }
         for target in moves.values():
-            check_replaceable(target, overwrite, inputs)
+            _check_replaceable(target, overwrite, protected)
         for file, target in moves.items():
             target.parent.mkdir(parents=True, exist_ok=True)
             file.replace(target)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from embedsmith.documents.document import Chunk, Document
 from embedsmith.errors import UserError, did_you_mean
 from embedsmith.generate.config import SdgConfig
+from embedsmith.lazy import Lazy
 from embedsmith.records import Origin
 
 
@@ -61,11 +62,12 @@ class Bundle:
         self.segments = [Segment(number, *entry) for number, entry in enumerate(chunks, 1)]
 
 
-def make_bundles(documents: Sequence[Document], config: SdgConfig) -> list[Bundle]:
-    """The manifest's bundles, then the other documents in order."""
+def make_bundles(documents: Sequence[Document], config: SdgConfig) -> Sequence[Bundle]:
+    """The manifest's bundles, then the other documents in order. Each is made anew when it is asked for."""
     if not config.multi_doc:
-        return [Bundle([document]) for document in documents]
-    left = {document.name: document for document in documents}
+        return Lazy(lambda document: Bundle([document]), documents)
+    left = {document.name: number for number, document in enumerate(documents)}
+    empty = {number for number, document in enumerate(documents) if not document.chunks}
     groups = []
     manifest = config.multi_doc_manifest
     for number, names in enumerate(_read_manifest(manifest) if manifest else [], 1):
@@ -73,13 +75,13 @@ def make_bundles(documents: Sequence[Document], config: SdgConfig) -> list[Bundl
         if len(names) > config.max_docs_per_bundle:
             raise UserError(f"{place} has {len(names)} documents. Split it, or raise max_docs_per_bundle.")
         groups.append([_take(name, left, place, config) for name in names])
-    rest = [document for document in left.values() if document.chunks]
+    rest = [number for number in left.values() if number not in empty]
     groups += [rest[start : start + config.bundle_size] for start in range(0, len(rest), config.bundle_size)]
-    groups += [[document] for document in left.values() if not document.chunks]
-    return [Bundle(group) for group in groups]
+    groups += [[number] for number in left.values() if number in empty]
+    return Lazy(lambda group: Bundle([documents[number] for number in group]), groups)
 
 
-def _take(path: str, left: dict[str, Document], place: str, config: SdgConfig) -> Document:
+def _take(path: str, left: dict[str, int], place: str, config: SdgConfig) -> int:
     name = PurePosixPath(path.replace("\\", "/")).as_posix()
     root = Path(config.corpus_dir or "").expanduser().resolve()
     if name not in left and Path(path).resolve().is_relative_to(root):

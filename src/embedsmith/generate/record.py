@@ -4,6 +4,7 @@ import hashlib
 from typing import Any
 
 from embedsmith.documents.chunking import SENTENCE_END
+from embedsmith.formats.images import as_data_url
 from embedsmith.generate.bundles import Bundle, Pair, Segment
 
 RECORD_VERSION = 1
@@ -52,7 +53,11 @@ def as_record(bundle: Bundle, num_sections: int) -> dict[str, Any]:
 
 def _chunk(segment: Segment, first_id: int) -> dict[str, Any]:
     chunk, document = segment.chunk, segment.document
-    optional = {"page": chunk.page, "passage_id": document.passage_id}
+    optional = {
+        "page": chunk.page,
+        "passage_id": document.passage_id,
+        "image": as_data_url(chunk.image) if chunk.image else None,
+    }
     return {
         "chunk_id": segment.id,
         "doc_chunk_index": segment.id - first_id + 1,

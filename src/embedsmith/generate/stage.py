@@ -3,9 +3,12 @@
 import logging
 import random
 import uuid
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +16,11 @@ from embedsmith.artifacts import Summary, digest, write_json
 from embedsmith.documents.document import Document, Skipped
 from embedsmith.documents.folder import Listing, list_corpus
 from embedsmith.errors import UserError
+from embedsmith.formats.spool import Shelf
 from embedsmith.formats.tables import write_jsonl
 from embedsmith.generate.bundles import Bundle, Hop, Pair, make_bundles
 from embedsmith.generate.config import RESULT_FILE, SKIPPED_FILE, SdgConfig
+from embedsmith.lazy import Lazy
 from embedsmith.models.source import model_digest
 
 if TYPE_CHECKING:
@@ -43,6 +48,15 @@ _NOT_IN_FINGERPRINT = (
 )
 
 
+@dataclass
+class _Corpus:
+    bundles: Sequence[Bundle]
+    chunks: Sequence[tuple[str, str]]  # the title and body of each bundle's segments in turn
+    starts: list[int]  # where each bundle's begin
+    skipped: list[Skipped]
+    summary: Summary
+
+
 def sdg(config: SdgConfig) -> Summary:
     """Write `<dataset_name>.jsonl` and return the funnel from files to questions."""
     if not config.corpus_dir:
@@ -51,7 +65,7 @@ def sdg(config: SdgConfig) -> Summary:
         outputs = [config.folder] if config.output_dir else [config.folder, config.artifact_root]
         listing = list_corpus(config.corpus_dir, config.extensions, config.num_files, outputs)
         if not listing.sources:
-            raise _too_few(listing, [], listing.skipped)
+            raise _too_few(listing, None, listing.skipped)
         llm = None
         if config.uses_llm:
             from embedsmith.generate.questions import Questions
@@ -78,22 +92,24 @@ def _inputs(config: SdgConfig, listing: Listing) -> dict[str, Any]:
 def _build(config: SdgConfig, listing: Listing, llm: "Questions | None", folder: Path) -> Summary:
     from embedsmith.generate.record import as_record
 
-    bundles, skipped, summary = _read(config, listing)
-    summary |= llm.write(bundles) if llm else _cut_out(bundles, config.num_cutouts, config.seed)
+    corpus = _read(config, listing)
+    bundles, summary = _with_questions(corpus, config, llm)
     records = f"{config.name}.jsonl"
     write_jsonl(folder / records, (as_record(bundle, config.num_sections) for bundle in bundles))
     write_json(
         folder / RESULT_FILE, {"schema_version": 1, "dataset_name": config.name, "output_path": records}
     )
-    write_json(folder / SKIPPED_FILE, {"version": 1, "skipped": [entry._asdict() for entry in skipped]})
+    write_json(
+        folder / SKIPPED_FILE, {"version": 1, "skipped": [entry._asdict() for entry in corpus.skipped]}
+    )
     return summary
 
 
 def _look_ahead(config: SdgConfig, listing: Listing, llm: "Questions | None") -> Summary:
-    bundles, _, summary = _read(config, listing)
+    corpus = _read(config, listing)
     if llm and config.dry_run:
-        return summary | {"origin": "llm", "estimate": llm.estimate(bundles)}
-    summary |= llm.write(bundles) if llm else _cut_out(bundles, config.num_cutouts, config.seed)
+        return corpus.summary | {"origin": "llm", "estimate": llm.estimate(list(corpus.bundles))}
+    bundles, summary = _with_questions(corpus, config, llm)
     if config.dry_run:
         estimate = {"questions": summary["questions"], "calls": 0, "prompt_tokens": 0, "completion_tokens": 0}
         return summary | {"estimate": estimate}
@@ -113,9 +129,9 @@ def _shown(bundle: Bundle, pair: Pair) -> dict[str, str]:
     }
 
 
-def _read(config: SdgConfig, listing: Listing) -> tuple[list[Bundle], list[Skipped], Summary]:
+def _read(config: SdgConfig, listing: Listing) -> _Corpus:
     from embedsmith.documents.chunking import MIN_TOKENS, Chunker
-    from embedsmith.documents.corpus import chunk_documents, describe_skipped
+    from embedsmith.documents.corpus import Removed, chunk_documents, describe_skipped
     from embedsmith.documents.language import require_english
     from embedsmith.documents.reading import read_documents
     from embedsmith.models.tokenizing import TextTokenizer
@@ -123,7 +139,7 @@ def _read(config: SdgConfig, listing: Listing) -> tuple[list[Bundle], list[Skipp
     documents, skipped = read_documents(listing, config.min_text_length, config.text_column)
     fewest = 1 if config.preview else 2
     if len(documents) < fewest:
-        raise _too_few(listing, documents, skipped)
+        raise _too_few(listing, documents[0] if documents else None, skipped)
     if skipped:
         level = logging.INFO if documents[0].passage_id is not None else logging.WARNING
         log.log(level, "Skipped %d (see %s): %s", len(skipped), SKIPPED_FILE, describe_skipped(skipped))
@@ -136,32 +152,37 @@ def _read(config: SdgConfig, listing: Listing) -> tuple[list[Bundle], list[Skipp
             f"A chunk would have {max(room, 0)} tokens beside its prefix, and needs {MIN_TOKENS}. "
             "Raise chunk_tokens and passage_max_length, or shorten passage_prefix."
         )
-    removed = chunk_documents(documents, Chunker(tokenizer.backend, room, config.sentences_per_chunk))
-    if len(distinct := [document for document in documents if document.chunks]) < fewest:
-        raise _too_few(
-            listing, distinct, [Skipped(doc.name, "a copy") for doc in documents if not doc.chunks]
-        )
+    removed = Removed()
+    if any(source.kind != "passages" for source in listing.sources):
+        removed = chunk_documents(documents, Chunker(tokenizer.backend, room, config.sentences_per_chunk))
+    if len(distinct := list(islice((each for each in documents if each.chunks), fewest))) < fewest:
+        copies = [Skipped(document.name, "a copy") for document in documents if not document.chunks]
+        raise _too_few(listing, distinct[0] if distinct else None, copies)
+    bundles, chunks, starts = make_bundles(documents, config), Shelf[tuple[str, str]](), []
+    for bundle in bundles:
+        starts.append(len(chunks))
+        for segment in bundle.segments:
+            chunks.append((segment.chunk.title, segment.chunk.body))
     if "base_model" not in config.model_fields_set:
-        require_english([chunk.body for document in distinct for chunk in document.chunks])
-    chunks = sum(len(document.chunks) for document in documents)
-    log.info("%d documents gave %d chunks", len(documents), chunks)
+        require_english(Lazy(lambda chunk: chunk[1], chunks))
+    log.info("%d documents gave %d chunks", len(documents), len(chunks))
     summary = {
         "files": len(listing.sources) + len(listing.skipped),
         "skipped": len(skipped),
         "documents": len(documents),
-        "chunks": chunks,
+        "chunks": len(chunks),
         **asdict(removed),
     }
-    return make_bundles(documents, config), skipped, summary
+    return _Corpus(bundles, chunks, starts, skipped, summary)
 
 
-def _too_few(listing: Listing, documents: list[Document], skipped: list[Skipped]) -> UserError:
+def _too_few(listing: Listing, only: Document | None, skipped: list[Skipped]) -> UserError:
     from embedsmith.documents.corpus import describe_skipped
 
     left_out = f" Skipped: {describe_skipped(skipped)}" if skipped else ""
-    if documents:
+    if only:
         return UserError(
-            f"{listing.root} holds only one document, {documents[0].name}. Training and test questions must "
+            f"{listing.root} holds only one document, {only.name}. Training and test questions must "
             f"come from different documents: add more, or split this one into a file a chapter.{left_out}"
         )
     if skipped:
@@ -169,16 +190,29 @@ def _too_few(listing: Listing, documents: list[Document], skipped: list[Skipped]
     return UserError(f"{listing.root} is empty. Put the documents in it, or name another folder.")
 
 
-def _cut_out(bundles: list[Bundle], total: int, seed: int) -> Summary:
+def _with_questions(
+    corpus: _Corpus, config: SdgConfig, llm: "Questions | None"
+) -> tuple[Sequence[Bundle], Summary]:
+    """An LLM's work keeps the corpus in memory. Cut-outs leave it on disk."""
     from embedsmith.generate.cutouts import cut_queries
 
-    places = [(bundle, segment) for bundle in bundles for segment in bundle.segments]
-    queries = cut_queries([(segment.chunk.title, segment.chunk.body) for _, segment in places], total, seed)
+    if llm:
+        bundles = list(corpus.bundles)
+        return bundles, corpus.summary | llm.write(bundles)
+    queries = cut_queries(corpus.chunks, config.num_cutouts, config.seed)
+    pairs = defaultdict(list)
     for index, query, style in queries:
-        bundle, segment = places[index]
-        bundle.pairs.append(Pair(query, [Hop([segment.id])], "cutout", style))
+        number = bisect_right(corpus.starts, index) - 1
+        pairs[number].append(Pair(query, [Hop([index - corpus.starts[number] + 1])], "cutout", style))
+
+    def asked(number: int) -> Bundle:
+        bundle = corpus.bundles[number]
+        bundle.pairs = pairs.get(number, [])
+        return bundle
+
     tokens = {"prompt": 0, "completion": 0}
-    return {"origin": "cutout", "questions": len(queries), "rejects": {}, "tokens": tokens}
+    counts = {"origin": "cutout", "questions": len(queries), "rejects": {}, "tokens": tokens}
+    return Lazy(asked, range(len(corpus.bundles))), corpus.summary | counts
 
 
 @contextmanager

@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from embedsmith.formats.beir import write_collection
+from embedsmith.formats.copies import known_positives, passage_key
 from embedsmith.formats.corpora import Corpus, write_corpus
 from embedsmith.formats.corpus_json import write_examples
 from embedsmith.formats.examples import Dataset, Example, ids, unused
-from embedsmith.formats.training import as_training_set, known_positives, passage_key
+from embedsmith.formats.spool import PassageSpool
+from embedsmith.formats.training import as_training_set
 from embedsmith.layout import Layout
+from embedsmith.lazy import Keyed, keyed
 from embedsmith.prepare.split import Split
 from embedsmith.records import Collection, TrainingSet, content_id
 
@@ -34,23 +37,17 @@ class Prepared:
 
 def merge_labelled(corpus: Corpus, labelled: TrainingSet, keep_negatives: bool = True) -> list[Example]:
     """Add the user's passages to `corpus`, under its ids where it has the text; return their questions."""
-    known = {passage_key(text): key for key, text in reversed(corpus.passages.items())}
-    taken = set(corpus.passages)
-    names = {}
-    for key, text in labelled.passages.items():
-        if corpus.passages.get(key) == text:
-            names[key] = key
-        elif known and (same := known.get(passage_key(text))) is not None:
-            names[key] = same
-        else:
-            names[key] = unused(content_id(text) if key in taken else key, taken)
-            corpus.passages[names[key]] = text
+    if corpus.passages:
+        assert isinstance(corpus.passages, PassageSpool)
+        names = _added(corpus.passages, labelled.passages)
+    else:
+        corpus.passages, names = labelled.passages, {}
     instructions = {labelled.instructions.get(question.corpus_id) for question in labelled.questions}
     if len(instructions) == 1 and (only := instructions.pop()):
         corpus.metadata |= {"query_instruction": only.query, "passage_instruction": only.passage}
 
     def references(keys: Sequence[str]) -> list[dict[str, str]]:
-        return [{"id": name} for name in dict.fromkeys(names[key] for key in keys)]
+        return [{"id": name} for name in dict.fromkeys(names.get(key, key) for key in keys)]
 
     return [
         Example(
@@ -63,6 +60,23 @@ def merge_labelled(corpus: Corpus, labelled: TrainingSet, keep_negatives: bool =
         )
         for question in labelled.questions
     ]
+
+
+def _added(corpus: PassageSpool, passages: Mapping[str, str]) -> dict[str, str]:
+    """Add what is new in `passages`, and return the ids in `corpus` of those not there under their own."""
+    strangers = [key for key, text in passages.items() if corpus.get(key) != text]
+    if not strangers:
+        return {}
+    wanted = {passage_key(passages[key]) for key in strangers}
+    known = {same: key for key in reversed(corpus.ids) if (same := passage_key(corpus[key])) in wanted}
+    names, taken = {}, set(corpus)
+    for key in strangers:
+        if (same_text := known.get(passage_key(text := passages[key]))) is not None:
+            names[key] = same_text
+        else:
+            names[key] = unused(content_id(text) if key in taken else key, taken)
+            corpus.add(names[key], text)
+    return names
 
 
 def finished(corpus: Corpus, split: Split, dropped: Counter[str]) -> Prepared:
@@ -104,18 +118,20 @@ def remove_empty_test_folder(folder: Path) -> None:
             path.rmdir()
 
 
-def _test_ids(passages: Mapping[str, str], keep: bool) -> dict[str, str]:
+def _test_ids(passages: Mapping[str, str], keep: bool) -> Sequence[str]:
     """d0, d1... as in NVIDIA's recipe, unless some passage came with an id."""
     keep = keep or any(key != content_id(text) for key, text in passages.items())
-    return {key: key if keep else f"d{number}" for number, key in enumerate(passages)}
+    return list(passages) if keep else [f"d{number}" for number in range(len(passages))]
 
 
-def _test_collection(test: Dataset, names: Mapping[str, str]) -> Collection:
+def _test_collection(test: Dataset, names: Sequence[str]) -> Collection:
     """A copy of a relevant passage is relevant too."""
     training_set = as_training_set(test)
-    collection = Collection({names[key]: text for key, text in training_set.passages.items()}, {}, {})
+    corpus = keyed(training_set.passages)
+    collection = Collection(Keyed(names, corpus.in_order), {}, {})
     for example, known in zip(test.examples, known_positives(training_set), strict=True):
         collection.queries[example.id] = example.question
-        collection.qrels[example.id] = {names[key]: 1 for key in (*ids(example.positives), *sorted(known))}
+        relevant = (*ids(example.positives), *sorted(known))
+        collection.qrels[example.id] = {names[corpus.rows[key]]: 1 for key in relevant}
         collection.metadata[example.id] = example.extra
     return collection

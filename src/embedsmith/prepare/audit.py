@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
+from embedsmith.formats.copies import known_positives, question_key
 from embedsmith.formats.examples import Dataset, Example, Reference, rejected, unused
-from embedsmith.formats.training import as_training_set, known_positives, passage_key, question_key
+from embedsmith.formats.training import as_training_set
 
 _PLACES_KEPT = 3
 
@@ -57,16 +58,16 @@ def audit(
             rows.append(resolved)
     repaired = replace(dataset, examples=rows)
     everything = as_training_set(repaired, *([original] if original else []))
-    keys = {key: passage_key(text) for key, text in everything.passages.items()}
-    for row, question, known in zip(rows, everything.questions, known_positives(everything), strict=False):
+    answers = known_positives(everything)
+    for row, question, known in zip(rows, everything.questions, answers, strict=False):
         listed, row.negatives, texts = row.negatives, [], set()
         for reference, key in zip(listed, question.negatives, strict=True):
             if key in known:
                 findings.add(Problem.POSITIVE_AS_NEGATIVE, row, f"'{reference['id']}'")
-            elif keys[key] in texts:
+            elif answers.key_of(key) in texts:
                 findings.add(Problem.REPEATED_NEGATIVE, row, f"'{reference['id']}'")
             else:
-                texts.add(keys[key])
+                texts.add(answers.key_of(key))
                 row.negatives.append(reference)
     if original:
         _join_fields(rows, original.examples, findings)

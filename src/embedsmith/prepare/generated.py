@@ -10,8 +10,10 @@ from typing import Any
 from embedsmith.errors import UserError
 from embedsmith.formats.examples import Example
 from embedsmith.formats.hub import local_path
+from embedsmith.formats.images import passage_from
+from embedsmith.formats.spool import PassageSpool, Shelf
 from embedsmith.formats.tables import Row, as_text, read_json, read_rows
-from embedsmith.records import content_id
+from embedsmith.records import content_id, text_of
 
 MANIFEST = "generation_result.json"
 
@@ -25,7 +27,6 @@ class Document:
     """One record: a file, or a bundle of files."""
 
     names: list[str]
-    text: str
     passage_ids: list[str]
     duplicate_of: list[str] = field(default_factory=list)
     questions: list[Example] = field(default_factory=list)
@@ -58,20 +59,20 @@ def record_files(source: str | Path) -> list[Path]:
 
 def read_documents(
     files: Sequence[Path], quality_threshold: float, max_pos_docs: int, dropped: Counter[str]
-) -> tuple[dict[str, str], list[Document]]:
-    """Every chunk, and the documents with the questions that pass. The rest are counted in `dropped`."""
-    passages: dict[str, str] = {}
+) -> tuple[PassageSpool, list[Document], Sequence[str]]:
+    """Every chunk, the documents with the questions that pass, and their texts. `dropped` counts the rest."""
+    passages, texts = PassageSpool(), Shelf[str]()
     documents = []
-    for record in (row for path in files for row in read_rows(path)):
+    for folder, record in ((path.parent, row) for path in files for row in read_rows(path)):
         names = _names(record, "file_name")
         if not names or "chunks" not in record.values:
             raise UserError(
                 f"{record.place} is not an sdg record: it needs file_name and chunks. "
                 "Labelled pairs go in train_data_path."
             )
-        segments = _chunks(record, passages)
-        text = record.text("text") or "\n".join(passages[key] for key in segments.values())
-        document = Document(names, text, list(segments.values()), _names(record, "duplicate_of"))
+        segments = _chunks(record, passages, folder)
+        texts.append(record.text("text") or "\n".join(text_of(passages[key]) for key in segments.values()))
+        document = Document(names, list(segments.values()), _names(record, "duplicate_of"))
         for pair, score in _judged_pairs(record, quality_threshold, dropped):
             cited = [as_text(item, pair.place, "segment_ids") for item in _list(pair, "segment_ids")]
             if not (question := pair.text("question")).strip():
@@ -87,16 +88,16 @@ def read_documents(
                     Example("", question, "", [{"id": key} for key in positives], [], details)
                 )
         documents.append(document)
-    return passages, documents
+    return passages, documents, texts
 
 
-def _chunks(record: Row, passages: dict[str, str]) -> dict[str, str]:
+def _chunks(record: Row, passages: PassageSpool, folder: Path) -> dict[str, str]:
     """Add the record's chunks to `passages`, and return their ids by chunk_id."""
     segments: dict[str, str] = {}
     for chunk in _objects(record, "chunks"):
-        text = chunk.text("text")
+        text = passage_from(chunk.text("text"), chunk.get("image"), folder, chunk.place)
         key = chunk.text("passage_id") or content_id(text)
-        if passages.setdefault(key, text) != text:
+        if not passages.add(key, text):
             raise UserError(f"{chunk.place}: the passage_id '{key}' already names another text. Change it.")
         if segments.setdefault(chunk.required("chunk_id"), key) != key:
             raise UserError(f"{chunk.place}: another chunk of the record has this chunk_id. Renumber them.")

@@ -43,6 +43,9 @@ class MineConfig(LoadSettings, SpecSettings):
     below that score it must stay (then 0.05 by default). null turns the margin off."""
     hard_neg_margin_type: Literal["perc", "abs"] = "perc"
     """How hard_neg_margin is read."""
+    approximate_search: bool | None = None
+    """Look for negatives in a faiss index, which misses a few of the nearest. Default: on a CPU, from 50,000
+    questions and 200,000 passages."""
     use_negatives_from_file: bool = False
     """Keep the input's negatives, ahead of the mined ones."""
     use_dataset_instruction: bool = False
@@ -125,7 +128,9 @@ def _mined(dataset: Dataset, config: MineConfig, settings: Summary) -> tuple[Dat
     from embedsmith.models.embedder import Embedder
     from embedsmith.prepare.negatives import Rule, add_negatives, with_mining_record
 
-    rule = Rule(config.hard_negatives_to_mine, config.margin, config.hard_neg_margin_type)
+    rule = Rule(
+        config.hard_negatives_to_mine, config.margin, config.hard_neg_margin_type, config.approximate_search
+    )
     cache = config.cache_embeddings_dir or Layout(config.train_file_output_path.parent).vectors
     counts: Counter[str] = Counter()
     loaded_with = None

@@ -1,8 +1,10 @@
 """Hard negatives: the passages nearest to a question that are safely below its positives."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -10,8 +12,12 @@ import numpy as np
 
 from embedsmith import distributed
 from embedsmith.artifacts import Summary
+from embedsmith.formats.copies import first_copies, known_positives
 from embedsmith.formats.examples import Dataset, Reference, rejected
-from embedsmith.formats.training import as_training_set, duplicate_groups, known_positives
+from embedsmith.formats.training import as_training_set
+from embedsmith.lazy import keyed
+from embedsmith.search import late
+from embedsmith.search.approximate import Approximate, pays
 from embedsmith.search.vectors import VectorCache
 
 if TYPE_CHECKING:
@@ -23,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _SPARE_CANDIDATES = 8
 _CANDIDATES_AT_ONCE = 1 << 23
+_APPROXIMATE_CANDIDATES = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +39,7 @@ class Rule:
     count: int
     margin: float | None = 0.95
     margin_type: Literal["perc", "abs"] = "perc"
+    approximate: bool | None = None  # None: where it pays
 
     def ceilings(self, weakest: np.ndarray) -> np.ndarray | None:
         if self.margin is None:
@@ -48,34 +56,43 @@ def nearest_allowed(
     ceilings: np.ndarray | None = None,
     among: np.ndarray | None = None,
     device: "str | torch.device | None" = None,
+    approximate: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each query, the scores and rows of the best `count` passages that are not banned for it.
 
     The search widens until it has that many or has seen every passage. Unfilled places have row -1.
+    With `approximate`, an index is asked first, and exact search is left the queries that it falls short for.
     """
-    from embedsmith.search.dense import top_k
-
     available = len(passages if among is None else among)
     count = min(count, available)
     scores, rows = np.full((len(queries), count), -np.inf, np.float32), np.full((len(queries), count), -1)
-    pending, width = list(range(len(queries))) if count else [], count + _SPARE_CANDIDATES
-    while pending:
-        short, step = [], max(1, _CANDIDATES_AT_ONCE // width)
+
+    def fill(
+        pending: list[int], search: Callable[..., tuple[np.ndarray, np.ndarray]], width: int
+    ) -> dict[int, bool]:
+        """The queries that are still short, and whether each had as many candidates as it asked for."""
+        short, step = {}, max(1, _CANDIDATES_AT_ONCE // width)
         for start in range(0, len(pending), step):
             asked = pending[start : start + step]
-            limits = None if ceilings is None else ceilings[asked]
-            found = top_k(queries[asked], passages, width, device, among=among, ceilings=limits)
+            found = search(queries[asked], k=width, ceilings=None if ceilings is None else ceilings[asked])
             for query, values, candidates in zip(asked, *found, strict=True):
-                allowed = [at for at, row in enumerate(candidates.tolist()) if row not in banned[query]][
-                    :count
-                ]
-                scores[query, : len(allowed)], rows[query, : len(allowed)] = (
-                    values[allowed],
-                    candidates[allowed],
+                free = (
+                    at for at, row in enumerate(candidates.tolist()) if row >= 0 and row not in banned[query]
                 )
-                if len(allowed) < count and width < available and candidates[-1] >= 0:
-                    short.append(query)
-        pending, width = short, width * 8
+                allowed = list(islice(free, count))
+                scores[query], rows[query] = -np.inf, -1
+                scores[query, : len(allowed)] = values[allowed]
+                rows[query, : len(allowed)] = candidates[allowed]
+                if len(allowed) < count:
+                    short[query] = bool(candidates[-1] >= 0)
+        return short
+
+    pending, width = list(range(len(queries))) if count else [], count + _SPARE_CANDIDATES
+    if approximate and pending:
+        pending = list(fill(pending, Approximate(passages, among).top_k, count + _APPROXIMATE_CANDIDATES))
+    while pending:
+        short = fill(pending, partial(late.nearest, passages=passages, device=device, among=among), width)
+        pending, width = [query for query, full in short.items() if full and width < available], width * 8
     return scores, rows
 
 
@@ -92,21 +109,20 @@ def add_negatives(
     Under torchrun every rank makes this call, searches for its share of the questions, and gets all results.
     """
     training_set = as_training_set(dataset)
-    keys, texts = list(training_set.passages), list(training_set.passages.values())
-    row_of = {key: row for row, key in enumerate(keys)}
+    corpus = keyed(training_set.passages)
+    keys, texts, row_of = corpus.ids, corpus.in_order, corpus.rows
     # A text is a candidate once, under its first id, and is held out if any of its copies is.
-    first_copy = np.arange(len(keys))
-    for group in duplicate_groups(training_set.passages):
-        first_copy[[row_of[key] for key in group]] = row_of[group[0]]
+    first_copy = first_copies(corpus)
     candidate = (first_copy == np.arange(len(keys))) & np.array([bool(text.strip()) for text in texts])
     candidate[first_copy[[row_of[key] for key in held_out]]] = False
 
+    @cache
+    def first_rows(named: frozenset[str]) -> set[int]:
+        return {int(first_copy[row_of[key]]) for key in named}
+
     examples, banned = [], []
-    known = known_positives(training_set)
-    distinct = {id(each): each for each in known}
-    known_rows = {at: {int(first_copy[row_of[key]]) for key in each} for at, each in distinct.items()}
-    for example, each in zip(dataset.examples, known, strict=True):
-        answers = known_rows[id(each)]
+    for example, known in zip(dataset.examples, known_positives(training_set), strict=True):
+        answers = first_rows(known.named)
         listed: dict[int, Reference] = {}
         for reference in example.negatives if keep_listed or example.origin == "cutout" else ():
             if not rejected(reference) and (row := int(first_copy[row_of[reference["id"]]])) not in answers:
@@ -116,12 +132,13 @@ def add_negatives(
             examples.append(example)
             banned.append(answers.union(listed) if listed else answers)
 
-    cache = VectorCache(cache_folder)
-    passages = np.asarray(cache.encode(embedder, texts, "passage"))
-    queries = np.asarray(cache.encode(embedder, [example.question for example in examples], "query"))
+    vectors = VectorCache(cache_folder)
+    passages = np.asarray(vectors.encode(embedder, texts, "passage"))
+    queries = np.asarray(vectors.encode(embedder, [example.question for example in examples], "query"))
 
     def scored(references: list[Reference], query: np.ndarray) -> list[Reference]:
-        return [{**item, "score": _plain(passages[row_of[item["id"]]] @ query)} for item in references]
+        values = late.scores(query, passages[[row_of[item["id"]] for item in references]])
+        return [{**item, "score": _plain(value)} for item, value in zip(references, values, strict=True)]
 
     for example, query in zip(examples, queries, strict=True):
         example.positives, example.negatives = (
@@ -132,7 +149,12 @@ def add_negatives(
     mine = slice(distributed.rank(), None, distributed.size())
     among = None if candidate.all() else np.flatnonzero(candidate)
     ceilings, device = rule.ceilings(weakest[mine]), embedder.network.device
-    share = nearest_allowed(queries[mine], passages, rule.count, banned[mine], ceilings, among, device)
+    approximate = False if embedder.spec.by_token else rule.approximate
+    if approximate is None and (approximate := device.type == "cpu" and pays(len(examples), len(keys))):
+        log.info("Searching an approximate index, at this size. approximate_search=false searches exactly.")
+    share = nearest_allowed(
+        queries[mine], passages, rule.count, banned[mine], ceilings, among, device, approximate
+    )
 
     found = short = 0
     for rank, (scores, rows) in enumerate(distributed.gather(share)):

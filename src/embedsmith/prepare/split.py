@@ -8,16 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from embedsmith.errors import UserError
+from embedsmith.formats.copies import first_copies, question_key
 from embedsmith.formats.examples import Example, ids
-from embedsmith.formats.training import passage_key, question_key
+from embedsmith.formats.holdout import MOST_HELD_OUT, dev_size
 from embedsmith.prepare.generated import Document
 
 Part = Literal["train", "dev", "test"]
 PARTS: tuple[Part, ...] = ("train", "dev", "test")
 
 ENOUGH_REAL_QUESTIONS = 100
-FEWEST_DEV_QUESTIONS = 50
-MOST_HELD_OUT_CUTOUTS = 1000
 
 
 @dataclass(slots=True)
@@ -34,10 +33,12 @@ def split(
     seed: int,
     dropped: Counter[str],
     reserved: frozenset[str] = frozenset(),
+    keep_cutouts: bool = False,
 ) -> Split:
     """Split generated questions by group of documents, and `labelled` ones by question text.
 
     `shares` holds the dev and test shares. `reserved` holds the keys of the user's own test queries.
+    Enough real questions replace the cut-outs, which with `keep_cutouts` stay for training alone.
     """
 
     def keep(examples: Sequence[Example], wanted: Callable[[Example], bool], reason: str) -> list[Example]:
@@ -54,19 +55,23 @@ def split(
         reason = "equal to a test query in eval_data_path"
         units = [keep(unit, lambda row: question_key(row.question) not in reserved, reason) for unit in units]
     real = len({question_key(row.question) for unit in units for row in unit if row.origin != "cutout"})
-    least_dev = 0.0
-    if real >= ENOUGH_REAL_QUESTIONS:
-        reason = "cut-outs, since there are enough real questions"
-        units = [keep(unit, lambda row: row.origin != "cutout", reason) for unit in units]
-        least_dev = min(FEWEST_DEV_QUESTIONS, real // 5) / real
+    enough = real >= ENOUGH_REAL_QUESTIONS
+    least_dev = dev_size(real, share=0) / real if enough else 0.0
+
+    def counts(row: Example) -> bool:
+        return not enough or row.origin != "cutout"
 
     rng = random.Random(seed)
-    weights = [len({question_key(row.question) for row in unit}) for unit in units]
+    weights = [len({question_key(row.question) for row in unit if counts(row)}) for unit in units]
     pools = (weights[: len(groups)], weights[len(groups) :])
     parts = [part for pool in pools for part in _deal(pool, shares, least_dev, rng)]
+    reason = "cut-outs, since there are enough real questions"
+    for number, part in enumerate(parts):
+        if units[number] and not (keep_cutouts and part == "train"):
+            units[number] = keep(units[number], counts, reason)
 
     # A passage that documents in several parts share belongs to the most strictly held-out of them.
-    keys = {key: passage_key(text) for key, text in passages.items()}
+    keys = dict(zip(passages, first_copies(passages).tolist(), strict=True))
     owners = {
         keys[key]: part
         for part in PARTS[1:]
@@ -166,8 +171,8 @@ def _merged(examples: Sequence[Example]) -> list[Example]:
 
 def _capped(examples: list[Example], rng: random.Random, dropped: Counter[str]) -> list[Example]:
     cutouts = [number for number, example in enumerate(examples) if example.origin == "cutout"]
-    surplus = set(rng.sample(cutouts, max(0, len(cutouts) - MOST_HELD_OUT_CUTOUTS)))
-    dropped[f"held-out cut-outs beyond {MOST_HELD_OUT_CUTOUTS:,}"] += len(surplus)
+    surplus = set(rng.sample(cutouts, max(0, len(cutouts) - MOST_HELD_OUT)))
+    dropped[f"held-out cut-outs beyond {MOST_HELD_OUT:,}"] += len(surplus)
     return [example for number, example in enumerate(examples) if number not in surplus]
 
 

@@ -15,6 +15,7 @@ from embedsmith.errors import UserError
 from embedsmith.formats import beir
 from embedsmith.formats.corpora import Corpus
 from embedsmith.formats.examples import Dataset
+from embedsmith.formats.holdout import DEV_SHARE
 from embedsmith.formats.hub import local_path
 from embedsmith.formats.sources import locate
 from embedsmith.formats.training import question_key, read_training_set, source_digest
@@ -28,11 +29,10 @@ log = logging.getLogger(__name__)
 
 Ratio = Annotated[float, Field(ge=0, le=1)]
 
-_DEFAULT_SHARE = 0.1
 _FEW_TRAINING_QUESTIONS = 100
 _FEW_TEST_QUESTIONS = 50
 _MODEL_SETTINGS = {"base_model", "trust_remote_code", *SpecSettings.model_fields}
-_MINING_SETTINGS = {"hard_negatives_to_mine", "hard_neg_margin", *_MODEL_SETTINGS}
+_MINING_SETTINGS = {"hard_negatives_to_mine", "hard_neg_margin", "approximate_search", *_MODEL_SETTINGS}
 _WITHOUT_EFFECT = ("device", "attn_implementation", "mining_batch_size", "artifact_recipe", "split_strategy")
 _PATHS = (
     "output_dir",
@@ -71,6 +71,8 @@ class PrepConfig(StageSettings, LoadSettings, SpecSettings):
     """The share for choosing a checkpoint. Default: 0.1, or its part of what train_ratio leaves."""
     test_ratio: Ratio | None = None
     """The share for the final report. Default: 0.1, or its part of what train_ratio leaves."""
+    keep_cutouts: bool = False
+    """Keep cut-out queries for training even when there are enough real questions."""
     conversion_seed: int = 42
     """The seed of the split."""
     groups_json: LocalPath | list[LocalPath] | None = None
@@ -83,6 +85,9 @@ class PrepConfig(StageSettings, LoadSettings, SpecSettings):
     """Negatives to find for each training question. With 0, no model is loaded."""
     hard_neg_margin: NonNegativeFloat | None = 0.95
     """The share of the weakest positive's score that a negative may reach. null turns the margin off."""
+    approximate_search: bool | None = None
+    """Look for negatives in a faiss index, which misses a few of the nearest. Default: on a CPU, from 50,000
+    questions and 200,000 passages."""
     mining_batch_size: PositiveInt = 128
     """Accepted and ignored: the search chooses its own blocks."""
     artifact_recipe: Literal["embed", "rerank"] = "embed"
@@ -104,7 +109,7 @@ class PrepConfig(StageSettings, LoadSettings, SpecSettings):
     @property
     def ratios(self) -> tuple[float, float, float]:
         given = (self.val_ratio, self.test_ratio)
-        default = _DEFAULT_SHARE
+        default = DEV_SHARE
         if self.train_ratio is not None and None in given:
             left = 1 - self.train_ratio - sum(ratio or 0 for ratio in given)
             default = round(left / given.count(None), 9)
@@ -167,7 +172,8 @@ def _mined(config: PrepConfig, data: assemble.Prepared) -> tuple[Dataset, Summar
     from embedsmith.models.embedder import Embedder
     from embedsmith.prepare.negatives import Rule, add_negatives, with_mining_record
 
-    name, rule = config.base_model, Rule(config.hard_negatives_to_mine, config.hard_neg_margin)
+    name = config.base_model
+    rule = Rule(config.hard_negatives_to_mine, config.hard_neg_margin, approximate=config.approximate_search)
     embedder = Embedder.load(name, config.device, config.trust_remote_code, **config.spec_changes())
     mined = replace(data.train, examples=[replace(example) for example in data.train.examples])
     counts = add_negatives(
@@ -216,7 +222,7 @@ def _prepared(config: PrepConfig) -> assemble.Prepared:
     dropped: Counter[str] = Counter()
     files = _generated_files(config)
     log.info("prep: reading %s", ", ".join(map(str, [*files[:1], *config.labelled])))
-    passages, documents = read_documents(files, config.quality_threshold, config.max_pos_docs, dropped)
+    passages, documents, texts = read_documents(files, config.quality_threshold, config.max_pos_docs, dropped)
     corpus, labelled = Corpus(config.corpus_id, passages), []
     if config.labelled:
         remine = bool(config.train_input_file and config.hard_negatives_to_mine)
@@ -227,8 +233,17 @@ def _prepared(config: PrepConfig) -> assemble.Prepared:
     reserved = frozenset(map(question_key, queries.values()))
     if config.train_input_file:
         shares = {"dev": 0, "test": 0}
-    groups = group_documents(documents, config.group_files if documents else ())
-    parts = split(corpus.passages, groups, labelled, shares, config.conversion_seed, dropped, reserved)
+    groups = group_documents(documents, texts, config.group_files if documents else ())
+    parts = split(
+        corpus.passages,
+        groups,
+        labelled,
+        shares,
+        config.conversion_seed,
+        dropped,
+        reserved,
+        config.keep_cutouts,
+    )
     return assemble.finished(corpus, parts, dropped)
 
 

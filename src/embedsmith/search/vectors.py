@@ -15,6 +15,7 @@ from embedsmith.artifacts import atomic
 from embedsmith.errors import UserError
 from embedsmith.progress import progress
 from embedsmith.records import Role
+from embedsmith.search.token_cache import token_vectors
 
 if TYPE_CHECKING:
     from embedsmith.models.embedder import Embedder
@@ -33,26 +34,33 @@ class VectorCache:
 
     def encode(self, embedder: "Embedder", texts: Sequence[str], role: Role) -> np.ndarray:
         """One row for each text, memory-mapped when large. Under torchrun, every rank must make this call."""
+        embedder = embedder.tower(role)
+        if embedder.spec.by_token:
+            return token_vectors(self.folder, embedder, texts, role)
         folder = self.folder / f"{_FORMAT}-{embedder.identity}-{role}"
         folder.mkdir(parents=True, exist_ok=True)
-        hashes = np.array([xxhash.xxh3_128_digest(text.encode()) for text in texts], "S16")
-        result = self._allocate(len(texts), embedder.dimension)
-        missing = _fill(result, hashes, np.ones(len(texts), bool), sorted(folder.glob("[!.]*.npz")))
+        hashes = np.fromiter((xxhash.xxh3_128_digest(text.encode()) for text in texts), "S16", len(texts))
+        distinct, first, slot = np.unique(hashes, return_index=True, return_inverse=True)
+        result, missing = self._allocate(len(texts), embedder.dimension), np.ones(len(distinct), bool)
+        _fill(result, distinct, first, missing, sorted(folder.glob("[!.]*.npz")))
         if any(distributed.gather(bool(missing.any()))):
-            first = np.sort(np.unique(hashes[missing], return_index=True)[1])
-            mine = np.flatnonzero(missing)[first][distributed.rank() :: distributed.size()]
+            mine = np.sort(first[missing])[distributed.rank() :: distributed.size()]
             shards = []
             size = 2048 if embedder.network.device.type == "cpu" else 32768
             with progress(f"Embedding {len(mine):,} {role} texts", len(mine)) as advance:
                 for start in range(0, len(mine), size):
                     rows = mine[start : start + size]
-                    vectors = embedder.encode([texts[row] for row in rows], role, advance)
+                    vectors = embedder.encode([texts[row] for row in rows.tolist()], role, advance)
                     shards.append(folder / f"{xxhash.xxh3_64_hexdigest(hashes[rows].tobytes())}.npz")
                     with atomic(shards[-1]) as partial:
                         np.savez(partial, hashes=hashes[rows], vectors=vectors)
             written = [shard for each in distributed.gather(shards) for shard in each]
-            if _fill(result, hashes, missing, written).any():
+            _fill(result, distinct, first, missing, written)
+            if missing.any():
                 raise UserError(f"Vectors just written to {folder} cannot be read. Every rank must see it.")
+        repeats = np.flatnonzero(first[slot] != np.arange(len(texts)))
+        for rows in np.array_split(repeats, 1 + len(repeats) // 4096):
+            result[rows] = result[first[slot[rows]]]
         return result
 
     def _allocate(self, rows: int, width: int) -> np.ndarray:
@@ -62,9 +70,10 @@ class VectorCache:
             return np.memmap(file, np.float32, "w+", shape=(rows, width))
 
 
-def _fill(result: np.ndarray, hashes: np.ndarray, missing: np.ndarray, shards: list[Path]) -> np.ndarray:
-    """Copy what `shards` hold into the missing rows of `result`, and return which rows are still missing."""
-    distinct, slot = np.unique(hashes, return_inverse=True)
+def _fill(
+    result: np.ndarray, distinct: np.ndarray, rows: np.ndarray, missing: np.ndarray, shards: list[Path]
+) -> None:
+    """Copy what `shards` hold of the sorted hashes `distinct` to their `rows`; strike it from `missing`."""
     for path in shards:
         if not missing.any():
             break
@@ -72,14 +81,10 @@ def _fill(result: np.ndarray, hashes: np.ndarray, missing: np.ndarray, shards: l
             with np.load(path) as shard:
                 stored = shard["hashes"]
                 places = np.minimum(np.searchsorted(distinct, stored), len(distinct) - 1)
-                wanted = np.flatnonzero(distinct[places] == stored)
-                source = np.full(len(distinct), -1)
-                source[places[wanted]] = wanted
-                rows = np.flatnonzero(missing & (source[slot] >= 0))
-                if len(rows):
-                    result[rows] = shard["vectors"][source[slot[rows]]]
-                    missing[rows] = False
+                wanted = np.flatnonzero((distinct[places] == stored) & missing[places])
+                if len(wanted):
+                    result[rows[places[wanted]]] = shard["vectors"][wanted]
+                    missing[places[wanted]] = False
         except (zipfile.BadZipFile, ValueError, KeyError, EOFError, OSError):
             log.warning("%s is damaged; its vectors are computed again.", path)
             path.unlink(missing_ok=True)
-    return missing

@@ -3,9 +3,14 @@
 import random
 from dataclasses import replace
 
+import xxhash
+
 from embedsmith.errors import UserError
-from embedsmith.formats.training import question_key, read_training_set
-from embedsmith.records import Collection, TrainingSet
+from embedsmith.formats.copies import first_equal, question_key, question_numbers
+from embedsmith.formats.holdout import MOST_HELD_OUT, dev_size
+from embedsmith.formats.training import read_training_set
+from embedsmith.lazy import Chain, Keyed, keyed, pick
+from embedsmith.records import Collection, TrainingSet, column, pick_questions, texts_of
 from embedsmith.train.config import Sources, TrainConfig, plain
 
 
@@ -16,12 +21,15 @@ def read_rows(config: TrainConfig, sources: Sources) -> TrainingSet:
         import numpy as np
 
         order = np.random.default_rng(config.data_seed).permutation(len(data.questions))
-        data.questions = [data.questions[row] for row in order]
+        data.questions = pick_questions(data.questions, order.tolist())
     if config.max_train_samples:
         first = config.train_data_select_offset
-        data.questions = data.questions[first : first + config.max_train_samples]
+        data.questions = pick_questions(
+            data.questions, range(len(data.questions))[first : first + config.max_train_samples]
+        )
     if config.kind == "reranker":
-        data.questions = [question for question in data.questions if question.origin != "cutout"]
+        real = [row for row, origin in enumerate(column(data.questions, "origin")) if origin != "cutout"]
+        data.questions = pick_questions(data.questions, real)
     if not data.questions:
         cause = "; a reranker needs real questions, not cut-out queries" if config.kind == "reranker" else ""
         raise UserError(
@@ -31,28 +39,44 @@ def read_rows(config: TrainConfig, sources: Sources) -> TrainingSet:
 
 
 def hold_out(data: TrainingSet, seed: int) -> tuple[TrainingSet, TrainingSet]:
-    """Split off a tenth of the questions, but at least 50 where a fifth allows it and at most 1,000."""
-    texts = list(dict.fromkeys(question_key(question.text) for question in data.questions))
-    count = min(1000, max(len(texts) // 10, min(50, len(texts) // 5)))
+    """Split off dev questions. Rows with one question text stay together."""
+    numbers = question_numbers(data.questions)
+    distinct = max(numbers, default=-1) + 1
+    count = min(MOST_HELD_OUT, dev_size(distinct))
     if count < 2:
         raise UserError(
-            f"{len(texts)} questions are too few to hold some out for choosing the better model. "
+            f"{distinct} questions are too few to hold some out for choosing the better model. "
             "Add more, name val_data_path, or set keep_best=false."
         )
-    held = set(random.Random(seed).sample(texts, count))
-    train = [question for question in data.questions if question_key(question.text) not in held]
-    dev = [question for question in data.questions if question_key(question.text) in held]
+    held = set(random.Random(seed).sample(range(distinct), count))
+    train, dev = (
+        pick_questions(
+            data.questions, [row for row, number in enumerate(numbers) if (number in held) == side]
+        )
+        for side in (False, True)
+    )
     return replace(data, questions=train), replace(data, questions=dev)
 
 
 def as_collection(held_out: TrainingSet, train: TrainingSet) -> Collection:
     """Held-out questions over every passage of both sets. Passages with equal text are one."""
-    passages = dict.fromkeys(text for data in (train, held_out) for text in data.passages.values())
-    ids = {text: f"p{number}" for number, text in enumerate(passages)}
+    import numpy as np
+
+    own = keyed(held_out.passages)
+    texts = (
+        own.in_order
+        if train.passages is held_out.passages
+        else Chain([texts_of(train.passages), own.in_order])
+    )
+    rows, numbers = np.unique(
+        first_equal(xxhash.xxh3_128_digest(text.encode()) for text in texts), return_inverse=True
+    )
+    numbers = numbers[len(texts) - len(own) :]
     queries: dict[str, str] = {}
     qrels: dict[str, dict[str, int]] = {}
     for question in held_out.questions:
         key = question_key(question.text)
         queries.setdefault(key, question.text)
-        qrels.setdefault(key, {}).update({ids[held_out.passages[each]]: 1 for each in question.positives})
-    return Collection({key: text for text, key in ids.items()}, queries, qrels)
+        qrels.setdefault(key, {}).update({f"p{numbers[own.rows[each]]}": 1 for each in question.positives})
+    passages = Keyed([f"p{number}" for number in range(len(rows))], pick(texts, rows.tolist()))
+    return Collection(passages, queries, qrels)
