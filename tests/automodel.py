@@ -45,6 +45,36 @@ def config(kind="bi", base="some/model", data="rows.jsonl", folder="out", **chan
     return merged(values, changes)
 
 
+def distillation(base="some/model", teacher="some/teacher", *arguments, **changes):
+    values = config("bi", base, *arguments)
+    retrieval = "nemo_automodel._transformers.retrieval"
+    student = {"_target_": f"{retrieval}.RetrieverStudentWithProjection.build", "teacher_hidden_size": 48}
+    parts = {
+        "recipe": "EmbeddingDistillRecipe",
+        "model": student,
+        "teacher_model": {
+            "_target_": f"{retrieval}.RetrieverTeacherEmbeddingEncoder.build",
+            "pretrained_model_name_or_path": str(teacher),
+        },
+        "dataloader": {"collate_fn": {"_target_": f"{LLM}.BiEncoderDistillCollator"}},
+    }
+    return merged(merged(values, parts), changes)
+
+
+def with_processor(values, **options):
+    """The config `values` for a vision-language model."""
+    kind = values["dataset"]["model_type"].replace("_", "")
+    collator = {
+        "_target_": f"{LLM}.ProcessorMethodCollator",
+        "collator_fn_name": f"process_queries_documents_{kind}",
+    }
+    processor = (
+        "nemo_automodel.components.models.ministral_bidirectional.processor.Mistral3BiEncoderProcessor"
+    )
+    tokenizer = values["tokenizer"] | {"_target_": f"{processor}.from_pretrained", **options}
+    return values | {"tokenizer": tokenizer, "dataloader": {"collate_fn": collator}}
+
+
 def write(path, values):
     path.write_text(yaml.safe_dump(values))
     return path
@@ -91,7 +121,7 @@ def assert_same_training(folder, steps, model, optimizer):
     saved = load_file(folder / "LATEST/optim/state.safetensors")
     saved = {re.sub(r"/(model\.)+", "/", key).replace("dense.0.linear", "score"): saved[key] for key in saved}
     for name, weight in model.named_parameters():
-        name = re.sub(r"^(model\.)+", "", name)
+        name = re.sub(r"^(student\.|model\.)+", "", name)
         torch.testing.assert_close(saved[f"weight/{name}"], weight, rtol=1e-4, atol=1e-5)
         gradients = optimizer.state[weight]["exp_avg"]
         assert (saved[f"exp_avg/{name}"] - gradients).norm() <= 1e-4 * gradients.norm(), name

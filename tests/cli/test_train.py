@@ -68,6 +68,25 @@ def test_two_launchers_train_together_with_detached_negatives(job, tmp_path):
     automodel.assert_same_training(tmp_path / "out", *automodel.train_plainly(values, automodel.rows(), 2))
 
 
+def test_sharded_ranks_distil_as_one_rank_does_with_their_batches_joined(job, tiny_model, tmp_path):
+    import torch
+    from safetensors.torch import load_file
+
+    job()
+    arguments = tiny_model("llama"), tiny_model("llama", hidden_size=48), tmp_path / "rows.jsonl"
+    results = []
+    for ranks in (1, 2):
+        out, sizes = tmp_path / str(ranks), {"local_batch_size": 4 // ranks}
+        values = automodel.distillation(
+            *arguments, out, device="cpu", step_scheduler=sizes, nce_distill_loss_weight=1
+        )
+        path = automodel.write(tmp_path / "config.yaml", values)
+        assert main(["train", str(path), "--nproc-per-node", str(ranks)]) == 0
+        norms = torch.tensor([row["grad_norm"] for row in automodel.history(out)])
+        results.append(load_file(out / "LATEST/optim/state.safetensors") | {"norms": norms})
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
+
+
 def test_flags_checkpoints_validation_and_resuming(job, tmp_path, capsys):
     out, data = tmp_path / "out", str(tmp_path / "rows.jsonl")
     path, _ = job(validation_dataset={"data_dir_list": data, "data_type": "eval", "n_passages": 2})
@@ -123,12 +142,13 @@ def test_tokenizer_options_last_into_the_saved_model(job, tmp_path):
     assert end_tokens == [1, 0]
 
 
-@pytest.mark.parametrize("name", ["bi_encoder", "cross_encoder"])
+@pytest.mark.parametrize("name", ["bi_encoder", "cross_encoder", "distillation"])
 def test_the_examples_run(name, tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.write_jsonl(tmp_path / "pairs.jsonl", automodel.rows())
     model = tiny_model("llama", max_position_embeddings=512)
     flags = ["--model.pretrained_model_name_or_path", str(model), "--nproc-per-node", "1"]
+    flags += ["--teacher_model.pretrained_model_name_or_path", str(model)] * (name == "distillation")
     assert main(["train", str(EXAMPLES / f"{name}.yaml"), *flags]) == 0
     assert (tmp_path / "output" / name / "LATEST/model/consolidated/model.safetensors").is_file()
 

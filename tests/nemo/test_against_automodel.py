@@ -3,7 +3,10 @@
 Needs `pip install --no-deps nemo-automodel==0.7.0 torchdata torchao`.
 """
 
+import random
 from collections import deque
+from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -12,14 +15,17 @@ import torch
 import automodel
 import retrieval_files
 import tiny
+from embedsmith import Embedder
 from embedsmith.cli.main import main
 from embedsmith.nemo.automodel import read_train_config
+from embedsmith.train.distill.by_losses import Sides, group_losses, neighbours, new_projection
+from embedsmith.train.distill.config import Losses
 from embedsmith.train.recipe import schedule
 
 pytest.importorskip("nemo_automodel")
 
 
-def their_recipe(path):
+def their_recipe(path, distilling=None):
     """Their recipe as its setup() builds it, less the parts that need CUDA."""
     from nemo_automodel._transformers.retrieval import BiEncoderModel, CrossEncoderModel
     from nemo_automodel.components.config.loader import load_yaml_config
@@ -29,13 +35,13 @@ def their_recipe(path):
 
     raw = load_yaml_config(path)
     cross = "Cross" in raw.recipe
-    recipe = (TrainCrossEncoderRecipe if cross else TrainBiEncoderRecipe)(raw)
+    recipe = distilling or (TrainCrossEncoderRecipe if cross else TrainBiEncoderRecipe)(raw)
     cfg, options = recipe.cfg, raw.model.to_dict()
     del options["_target_"]
     name = options.pop("pretrained_model_name_or_path")
-    vars(recipe)["model_parts"] = [
-        (CrossEncoderModel if cross else BiEncoderModel).build(name, **options).train()
-    ]
+    if not distilling:
+        model = (CrossEncoderModel if cross else BiEncoderModel).build(name, **options)
+        vars(recipe)["model_parts"] = [model.train()]
     optimizer = cfg.optimizer.build_from_param_groups(recipe._build_optimizer_param_groups())
     loader = cfg.dataloader.build(tokenizer=cfg.tokenizer.instantiate(), dp_rank=0, dp_world_size=1)
     cfg.step_scheduler.preemption_signal = None  # or their handler would outlive the test
@@ -137,3 +143,108 @@ def test_the_schedule_equals_automodels(style, section, tmp_path):
     for step in range(50):
         assert ours(step) == pytest.approx(optimizer.param_groups[0]["lr"], rel=1e-12)
         theirs.step(1)
+
+
+def their_distillation(path, monkeypatch):
+    """Their distillation recipe by its own setup(), on the CPU and from our first projection."""
+    import nemo_automodel
+    from nemo_automodel._transformers.retrieval import BiEncoderModel
+    from nemo_automodel.components.config.loader import load_yaml_config
+    from nemo_automodel.recipes.retrieval.distill_bi_encoder import EmbeddingDistillRecipe
+    from nemo_automodel.recipes.retrieval.train_bi_encoder import TrainBiEncoderRecipe
+
+    def load(pretrained_model_name_or_path, distributed_setup=None, peft_config=None, **options):
+        return BiEncoderModel.build(pretrained_model_name_or_path, **options)
+
+    monkeypatch.setattr(nemo_automodel.NeMoAutoModelBiEncoder, "from_pretrained", load)
+    monkeypatch.setattr(TrainBiEncoderRecipe, "setup", lambda _: None)
+    recipe = EmbeddingDistillRecipe(load_yaml_config(path))
+    student = recipe.cfg.model.instantiate().train()
+    student.projection.weight.data = new_projection(32, 48, 7, "cpu")["projection.weight"].data
+    vars(recipe).update(model_parts=[student], distributed_setup=None)
+    their_recipe(path, recipe).setup()
+    return recipe
+
+
+DISTILLATIONS = {
+    "cosine and mse": {"mse_loss_weight": 1.0, "projection_lr": 5e-3},
+    "every loss": {
+        **{"mse_loss_weight": 0.3, "score_loss_weight": 2, "score_temperature": 0.3},
+        **{"nce_loss_weight": 0.5, "nce_distill_loss_weight": 0.7},
+        "model": {"l2_normalize": True},
+        "teacher_model": {"pooling": "last", "is_causal": True},
+    },
+    "from a cache": {"teacher_embeddings_cache": True, "nce_distill_loss_weight": 1.0},
+}
+
+
+@pytest.mark.parametrize("case", DISTILLATIONS)
+def test_every_step_of_distillation_equals_automodels(case, tiny_model, tmp_path, monkeypatch):
+    teacher, changes = tiny_model("llama", hidden_size=48), dict(DISTILLATIONS[case])
+    if changes.pop("teacher_embeddings_cache", None):
+        folder = automodel.teacher_cache(tmp_path / "cache", Embedder.load(teacher, "cpu"), automodel.rows())
+        changes["dataloader"] = {"collate_fn": {"teacher_embeddings_cache": str(folder)}}
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", automodel.rows())
+    values = automodel.distillation(
+        tiny_model("llama"), teacher, data, tmp_path / "out", device="cpu", **changes
+    )
+    path = automodel.write(tmp_path / "config.yaml", values)
+    assert main(["train", str(path)]) == 0
+
+    recipe, steps = their_distillation(path, monkeypatch), []
+    for epoch in recipe.step_scheduler.epochs:
+        recipe.step_scheduler.set_epoch(epoch)
+        steps += [recipe._run_train_optim_step(batches, 1.0).metrics for batches in recipe.step_scheduler]
+    student = recipe.model_parts[0]
+    automodel.assert_same_training(tmp_path / "out", steps, student, recipe.optimizer[0])
+    saved = torch.load(tmp_path / "out" / "LATEST" / "projection.pt", weights_only=True)
+    torch.testing.assert_close(saved["weight"], student.projection.weight.data, rtol=1e-4, atol=1e-5)
+    assert (saved["in_features"], saved["out_features"]) == (32, 48)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_distillation_losses_equal_automodels_with_any_options_on_two_ranks(seed):
+    from nemo_automodel.components.loss import embedding_distill, infonce
+
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    flag = partial(rng.choice, [True, False])
+
+    def contrast():
+        direction = rng.choice(["q2d", "d2q", "symmetric"])
+        options = {"direction": direction, "use_in_batch_negatives": direction != "q2d" or flag()}
+        return options | {"temperature": rng.uniform(0.3, 1), "normalize": flag()}
+
+    nce, taught = contrast(), contrast() | {"divergence": rng.choice(["kl", "ce", "mse"])}
+    shared = {"weight": 1, "cross_device_negatives": flag()}
+    losses = Losses(
+        cosine_reduction=rng.choice(["mean", "sum"]),
+        mse_reduction=rng.choice(["mean", "sum", "batchmean"]),
+        mse_normalize=flag(),
+        **{"mse_weight": 1, "score_weight": 1, "score_temperature": 0.5},
+        **{"nce": nce | shared, "nce_distill": taught | shared},
+    )
+    ours, theirs = torch.randn(12, 4, 5, generator=generator), torch.randn(12, 4, 7, generator=generator)
+    weight, bias = torch.randn(7, 5, generator=generator), torch.randn(7, generator=generator)
+    ours.requires_grad_()
+
+    expected = 0
+    for pool, rank in product((slice(0, 6), slice(6, 12)), (0, 1)):
+        s, t = ours[pool][rank::2], theirs[pool][rank::2]
+        projected = (s[:, 0] @ weight.T + bias, t[:, 0], s[:, 1] @ weight.T + bias, t[:, 1])
+        expected += embedding_distill.EmbeddingDistillLoss(losses.cosine_reduction)(*projected)
+        expected += embedding_distill.EmbeddingMSELoss(losses.mse_normalize, losses.mse_reduction)(*projected)
+        expected += embedding_distill.ScoreDistillLoss(0.5)(s[:, 0], t[:, 0], s[:, 1], t[:, 1])
+        if shared["cross_device_negatives"]:
+            s, t = ours[pool], theirs[pool]
+        expected += infonce.InfoNCELoss(**nce)(s[:, 0], s[:, 1], s[:, 2:])
+        expected += infonce.InfoNCEDistillLoss(**taught)(
+            s[:, 0], s[:, 1], t[:, 0], t[:, 1], s[:, 2:], t[:, 2:]
+        )
+
+    near = neighbours(torch.zeros(12, 14, dtype=torch.bool), local_batch_size=3, ranks=2)
+    sides = (Sides(each[:, 0], each[:, 1:]) for each in (ours, theirs))
+    loss = group_losses(losses, *sides, (weight, bias), near).mean()
+    torch.testing.assert_close(loss, expected / 4)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, ours) for each in (loss, expected / 4)), atol=1e-4, rtol=1e-4
+    )

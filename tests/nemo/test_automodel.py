@@ -16,6 +16,8 @@ from embedsmith.nemo.automodel import read_train_config
 from embedsmith.nemo.model_defaults import with_model_defaults
 from embedsmith.settings import parse_overrides
 
+NORMALIZED = f"{automodel.LLM}.retrieval_dataset_normalized.NormalizedRetrievalDatasetConfig"
+
 
 @pytest.fixture
 def read(tmp_path):
@@ -65,6 +67,14 @@ def test_what_is_left_out_gets_automodels_default(read):
         ("--wandb.project p --wandb.save_dir d", "wandb", {"project": "p", "dir": "d"}),
         ("--wandb.project p --wandb.enable false", "wandb", None),
         ("--dist_env.timeout_minutes 1", "timeout_minutes", 30),
+        ("--model.pooling multi_vector", "pooling", "multi_vector"),
+        ("--matryoshka_dims [16,8]", "matryoshka_dims", [16, 8]),
+        (
+            "--freeze_config.freeze_audio_tower false",
+            "frozen_modules",
+            ["*vision*", "*visual*", "*image_encoder*"],
+        ),
+        ("--freeze_config.freeze_modules [{'glob':'*.mlp'}]", "frozen_modules", ["*.mlp"]),
         ("--max_tokens_in_memory 2048", "max_tokens_in_memory", 2048),
     ],
 )
@@ -81,6 +91,64 @@ def test_a_dataset_may_sit_inside_its_loader(read):
     assert read("--dataloader.dataset.n_passages 7", values) == read("--dataset.n_passages 7", values)
     with pytest.raises(UserError, match=r"'dataloader\.dataset\.n_passages'"):
         read("--dataloader.dataset.n_passages 0", values)
+
+
+def test_a_normalized_bundle_is_named_by_either_key(read):
+    values = automodel.config(dataset={"_target_": NORMALIZED})
+    assert read("", values) == read()
+    values["dataset"]["data_path"] = values["dataset"].pop("data_dir_list")
+    values["validation_dataset"] = {"_target_": NORMALIZED, "data_path": "held", "data_type": "eval"}
+    assert (read("", values).train_data_path, read("", values).val_data_path) == (["rows.jsonl"], "held")
+
+
+def test_a_processor_holds_the_lengths_prefixes_and_image_sizes(read):
+    options = {"q_max_length": 9, "p_max_len": 70, "query_prefix": "ask: ", "passage_prefix": ""}
+    options |= {"max_input_tiles": 2, "image_longest_edge": 64, "pad_to_multiple_of": 8}
+    config = read("", automodel.with_processor(automodel.config(), **options))
+    assert config.spec_changes() == {
+        **{"query_max_length": 9, "passage_max_length": 70, "query_prefix": "ask: ", "passage_prefix": ""},
+        **{"max_input_tiles": 2, "image_longest_edge": 64, "use_text_in_document": False},
+        **{"add_bos_token": False, "add_eos_token": False},
+    }
+    cross = automodel.with_processor(
+        automodel.config("cross"), rerank_max_length=50, use_prompt_template=True
+    )
+    assert read("", cross).pair_changes() == {
+        "prompt_template": "query: {query}\n\npassage: {passage}",
+        "passage_max_length": 50,
+    }
+    with pytest.raises(UserError, match="needs process_queries_documents_crossencoder"):
+        read("--dataloader.collate_fn.collator_fn_name process_queries", cross)
+
+
+def test_a_teacher_reads_texts_as_its_student_does(read):
+    config = read("--teacher_model.revision abc --projection_lr 0.01", automodel.distillation())
+    options = config.teacher_options
+    assert (config.teacher_model, config.pooling, config.l2_normalize) == ("some/teacher@abc", "avg", False)
+    assert (options.pooling, options.l2_normalize, options.trust_remote_code) == ("avg", False, False)
+    assert (options.query_prefix, options.passage_max_length) == ("ask: ", 24)
+    assert config.distill_losses.projection_lr_factor == 5
+    cached = read("--dataloader.collate_fn.teacher_embeddings_cache stored", automodel.distillation())
+    assert (cached.teacher_model, cached.teacher_vectors) == (None, Path("stored"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--intermediate_loss_weight 0.5", "not supported"),
+        ("--distill_loss_weight 0", "nothing would be learnt"),
+        ("--mse_loss.reduction max", "batchmean"),
+        ("--infonce_distill_loss.temperature 0", "greater than 0"),
+        ("--infonce_loss._target_ os.system", "never imported"),
+        ("--teacher_model.pretrained_model_name_or_path none", "missing"),
+        ("--teacher_model.pooling top", "Input should be"),
+        ("--projection_lr fast", "numbers"),
+        ("--model._target_ nemo_automodel.NeMoAutoModelBiEncoder.from_pretrained", "distilled student"),
+    ],
+)
+def test_a_refusal_in_distillation_names_the_key(read, flags, message):
+    with pytest.raises(UserError, match=f"key '{flags.split()[0][2:]}': .*{message}"):
+        read(flags, automodel.distillation())
 
 
 def test_environment_variables_are_filled_in(read, monkeypatch):
@@ -114,12 +182,14 @@ def test_a_file_from_windows_reads_the_same(read, tmp_path):
         ("--lr_scheduler.lr_decay_style WSD", "cosine"),
         ("--lr_scheduler.end_wd 0.5", "constant"),
         ("--distributed.tp_size 2", "Set it to 1"),
-        ("--recipe EmbeddingDistillRecipe", "Distillation"),
-        ("--model.pooling colbert", "ColBERT"),
+        ("--freeze_config.unfreeze_modules [a]", "cannot be unfrozen"),
+        ("--freeze_config.freeze_modules [a]", "glob: PATTERN"),
+        ("--tokenizer.max_input_tiles 2", "unknown key"),
+        ("--mse_loss_weight 1", "unknown key"),
         ("--model.temperature 2", "unknown key"),
         ("--model.pretrained_model_name_or_path none", "missing"),
-        (f"--dataset._target_ {automodel.LLM}.NormalizedRetrievalDatasetConfig", "Normalized Arrow"),
-        (f"--dataloader.collate_fn._target_ {automodel.LLM}.ProcessorMethodCollator", "Vision"),
+        (f"--dataset.data_path b --dataset._target_ {NORMALIZED}", "not both"),
+        (f"--dataloader.collate_fn._target_ {automodel.LLM}.ProcessorMethodCollator", "need each other"),
         (f"--dataloader.collate_fn._target_ {automodel.LLM}.CrossEncoderCollator", "bi_encoder"),
         ("--dataset.model_type cross_encoder", "needs bi_encoder"),
         ("--tokenizer.add_bos_token false --tokenizer.force_hf", "never removed"),
@@ -139,14 +209,17 @@ def test_a_refusal_names_the_file_and_the_key(read, flags, message):
     assert message in str(error.value)
 
 
-def test_any_value_is_taken_or_refused_in_words(tmp_path):
-    path = automodel.write(tmp_path / "config.yaml", automodel.config())
+@pytest.mark.parametrize("base", [automodel.config(), automodel.with_processor(automodel.distillation())])
+def test_any_value_is_taken_or_refused_in_words(tmp_path, base):
+    path = automodel.write(tmp_path / "config.yaml", base)
     keys = [
         *key_tables.RENAMED,
         *key_tables.FIXED,
         *key_tables.LORA,
         *key_tables.SCHEDULE,
-        *automodel.config(),
+        *base,
+        *(f"tokenizer.{key}" for key in key_tables.PROCESSORS["embedder"]),
+        *("projection_lr", "teacher_embeddings_cache", "freeze_config.freeze_modules", "nce_loss_weight"),
         "wandb",
     ]
     leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text("0a$[(,.\0'", max_size=4)
@@ -203,7 +276,6 @@ def test_the_model_settles_what_the_config_leaves_open(settled, arguments, expec
     [
         (("cross", "llama", "", {"temperature": 0.2}), "both divide"),
         (("cross", "qwen3", "", {"architectures": ["Qwen3ForCausalLM"]}), "'yes' and 'no'"),
-        (("bi", "llama", "", {"model_type": "llama_nemotron_vl"}), "Vision"),
     ],
 )
 def test_a_model_that_would_train_otherwise_is_refused(settled, arguments, message):

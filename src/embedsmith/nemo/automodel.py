@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from embedsmith.errors import UserError
 from embedsmith.nemo import key_tables
 from embedsmith.nemo.config_file import Keys
+from embedsmith.nemo.distillation import add_distillation
 from embedsmith.nemo.targets import Adam, target
 from embedsmith.train.config import TrainConfig
 
@@ -30,6 +31,8 @@ class _Translation:
         self.keys = keys
         self.values: dict[str, Any] = {"batching": "groups", "dropout": True, "embedding_lr_factor": 1}
         self.sources: dict[str, str] = {}  # the key that each setting came from
+        self.recipe = target(keys, "recipe") or target(keys, "model")
+        self.processor = target(keys, "dataloader.collate_fn") == "processor"
 
     def config(self) -> TrainConfig:
         keys = self.keys
@@ -42,8 +45,13 @@ class _Translation:
         for section, names in key_tables.INCIDENTAL.items():
             keys.ignore(section, names)
         self._rename(key_tables.RENAMED)
-        for part in (self._model, self._data, self._validation, self._optimizer, self._lora, self._run):
+        for part in (self._model, self._data, self._validation, self._optimizer, self._lora, self._freeze):
             part()
+        self._run()
+        if self.recipe == "student":
+            add_distillation(keys, self.values, self.sources)
+        elif keys.has("teacher_model"):
+            raise keys.error("teacher_model", "this recipe has no teacher. Use EmbeddingDistillRecipe.")
         self._own_settings()
         keys.check_all_known()
         for setting in ("base_model", "train_data_path"):
@@ -57,16 +65,28 @@ class _Translation:
 
     def _kind(self) -> str:
         keys = self.keys
-        kind = target(keys, "recipe") or target(keys, "model")
-        if not kind:
+        if not self.recipe:
             raise keys.error(
                 "recipe", "this key is missing. Use TrainBiEncoderRecipe or TrainCrossEncoderRecipe."
             )
+        kind = "reranker" if self.recipe == "reranker" else "embedder"
         model_type = "bi_encoder" if kind == "embedder" else "cross_encoder"
+        needed = "distilled student" if self.recipe == "student" else model_type
+        if self.processor != (target(keys, "tokenizer") == "processor"):
+            raise keys.error(
+                "dataloader.collate_fn._target_",
+                "ProcessorMethodCollator and a processor as tokenizer._target_ need each other.",
+            )
+        if target(keys, "model") not in (None, self.recipe):
+            raise keys.error("model._target_", f"the recipe needs the one for a {needed}.")
         for side in ("", "validation_"):
-            for section in ("model", f"{side}dataloader.collate_fn"):
-                if target(keys, section) not in (None, kind):
-                    raise keys.error(f"{section}._target_", f"the recipe needs the one for a {model_type}.")
+            collator = f"{side}dataloader.collate_fn"
+            fitting = ("processor",) if self.processor else (self.recipe, kind)
+            if target(keys, collator) not in (None, *fitting):
+                raise keys.error(f"{collator}._target_", f"the recipe needs the one for a {needed}.")
+            if self.processor:
+                method = f"process_queries_documents_{model_type.replace('_', '')}"
+                keys.require(f"{collator}.collator_fn_name", (method,), f"This recipe needs {method}.")
             target(keys, f"{side}dataset")
             target(keys, f"{side}dataloader")
             keys.require(f"{side}dataset.model_type", (model_type,), f"This recipe needs {model_type}.")
@@ -79,16 +99,11 @@ class _Translation:
             if values["kind"] == "embedder"
             else {"model.temperature": ("score_temperature", None)}
         )
-        if values["pooling"] in ("colbert", "multi_vector"):
-            raise keys.error(
-                "model.pooling", "Multi-vector (ColBERT) models are not supported. Use avg, cls or last."
-            )
         if values["tokenizer"] == values["base_model"]:
             values["tokenizer"] = None
         revision = keys.get("model.revision")
         keys.require("tokenizer.revision", (revision,), "Give the tokenizer the model's revision.")
-        if revision and values["base_model"] and not Path(str(values["base_model"])).exists():
-            values["base_model"] = f"{values['base_model']}@{revision}"
+        values["base_model"] = keys.pinned(values["base_model"], revision)
         backends = target(keys, "tokenizer"), keys.get("tokenizer.tokenizer_backend")
         if keys.get("tokenizer.force_hf") or any(
             b in ("plain", "transformers_auto", "tokenizers") for b in backends
@@ -103,7 +118,7 @@ class _Translation:
 
     def _data(self) -> None:
         keys, values = self.keys, self.values
-        self._rename(key_tables.COLLATORS[values["kind"]], "dataloader.collate_fn.")
+        self._sources("dataset", "train_data_path")
         values["positives"] = "cycle" if self._flag("dataset.cycle_positive_docs") else "first"
         if not values["max_train_samples"] and target(keys, "dataset") != "inline":
             values["shuffle_before_select"] = False
@@ -111,6 +126,10 @@ class _Translation:
             "dataloader.batch_size", (values["local_batch_size"],), "Set step_scheduler.local_batch_size."
         )
         offered = self._flag("dataset.use_dataset_instruction")
+        if self.processor:
+            self._processor()
+            return
+        self._rename(key_tables.COLLATORS[values["kind"]], "dataloader.collate_fn.")
         if values["kind"] == "embedder":
             # A collator that wants instructions drops the prefixes even if the dataset offers it none.
             wanted = self._flag("dataloader.collate_fn.use_dataset_instruction")
@@ -118,12 +137,37 @@ class _Translation:
             if wanted != offered:
                 log.warning("No instructions are used: the dataset and the collator must both ask.")
             for prefix in ("query_prefix", "passage_prefix"):
+                if self.recipe == "student" and wanted and values[prefix]:
+                    raise keys.error(self.sources[prefix], "Distil with instructions or prefixes, not both.")
                 values[prefix] = f"{values[prefix]} " if values[prefix] and not wanted else ""
+
+    def _sources(self, section: str, setting: str) -> None:
+        keys, name = self.keys, "data_dir_list"
+        if target(keys, section) == "normalized":
+            listed, named = (keys.get(f"{section}.{key}") for key in (name, "data_path"))
+            if listed and named:
+                raise keys.error(f"{section}.data_path", "Set this or data_dir_list, not both.")
+            name = name if listed else "data_path"
+        self._rename({f"{section}.{name}": (setting, None)})
+
+    def _processor(self) -> None:
+        keys, values = self.keys, self.values
+        self._rename(key_tables.PROCESSORS[values["kind"]], "tokenizer.")
+        if values["kind"] == "reranker":
+            values["prompt_template"] = key_tables.PROCESSOR_TEMPLATES[
+                self._flag("tokenizer.use_prompt_template")
+            ]
+            return
+        for side, setting in {"q": "query_max_length", "p": "passage_max_length"}.items():
+            values[setting] = values[setting] or keys.get(f"tokenizer.{side}_max_len")
+        for prefix in ("query_prefix", "passage_prefix"):
+            values[prefix] = values[prefix] and f"{str(values[prefix]).rstrip(' ')} "
 
     def _validation(self) -> None:
         keys, values = self.keys, self.values
+        self._sources("validation_dataset", "val_data_path")
         if keys.has("validation_dataset") and not values["val_data_path"]:
-            raise keys.error("validation_dataset.data_dir_list", "this key is missing. Add it.")
+            raise keys.error(self.sources["val_data_path"], "this key is missing. Add it.")
         self._rename({"validation_dataset.n_passages": ("val_n_passages", 5)})
         negatives, limit = (
             keys.get(f"validation_dataset.{key}") for key in ("eval_negative_size", "max_train_samples")
@@ -137,11 +181,12 @@ class _Translation:
             raise keys.error(
                 "validation_dataset.max_train_samples", "Validation drops no example. Use num_samples."
             )
-        shared = {
+        shared: dict[str, Any] = {
             f"dataloader.collate_fn.{key}": default
             for key, (_, default) in key_tables.COLLATORS[values["kind"]].items()
+            if not self.processor
         }
-        shared["dataset.use_dataset_instruction"] = False
+        shared |= {"dataset.use_dataset_instruction": False, "dataset.use_text_in_document": False}
         if "num_samples" in str(values["val_data_path"]):
             shared["dataset.seed"] = 42
         keys.ignore("validation_dataset", "seed")
@@ -194,6 +239,21 @@ class _Translation:
         elif not named:
             values["lora_target_modules"] = ["*_proj"]
 
+    def _freeze(self) -> None:
+        keys = self.keys
+        if not keys.has("freeze_config"):
+            return
+        selectors = keys.get("freeze_config.freeze_modules")
+        patterns = []
+        for switch, words in key_tables.FROZEN.items():
+            if self._flag(f"freeze_config.{switch}", switch == "freeze_vision_tower" and selectors is None):
+                patterns += [f"*{word}*" for word in words.split()]
+        for selector in selectors if isinstance(selectors, list) else filter(None, [selectors]):
+            if not isinstance(selector, dict) or list(selector) not in (["path"], ["glob"]):
+                raise keys.error("freeze_config.freeze_modules", "List {path: NAME} or {glob: PATTERN}.")
+            patterns += selector.values()
+        self.values["frozen_modules"], self.sources["frozen_modules"] = patterns, "freeze_config"
+
     def _run(self) -> None:
         keys, values = self.keys, self.values
         if values["num_epochs"] is None:  # max_steps alone ends the run, and no epoch has less than one step
@@ -219,8 +279,9 @@ class _Translation:
 
     def _own_settings(self) -> None:
         """Our settings are taken by their own names too, at the top level."""
-        own = TrainConfig.model_fields.keys() - {"kind", "seed", "temperature", "tokenizer", "wandb"}
-        for name in own:
+        theirs = {"kind", "seed", "temperature", "tokenizer", "wandb", "teacher_model"}
+        theirs |= {"score_temperature"} if self.recipe == "student" else set()
+        for name in TrainConfig.model_fields.keys() - theirs:
             self.values[name] = self.keys.get(name, self.values.get(name, _UNSET))
             if self.keys.has(name):
                 self.sources[name] = name
@@ -239,7 +300,9 @@ class _Translation:
             message = f"{first['msg'].removeprefix('Value error, ')}."
             if not first["loc"]:
                 raise UserError(f"{self.keys.path}: {message}") from None
-            setting = str(first["loc"][0])
+            place = [str(part) for part in first["loc"]]
+            names = (".".join(place[:depth]) for depth in range(len(place), 0, -1))
+            setting = next((name for name in names if name in self.sources), place[0])
             raise self.keys.error(self.sources.get(setting, setting), message) from None
 
 

@@ -18,6 +18,8 @@ _SECTIONS = {
     *(f"{loader}.{part}" for loader in _LOADERS for part in ("dataset", "collate_fn")),
     *("recipe", "model", "tokenizer", "dataset", "validation_dataset", "optimizer", "lr_scheduler", "peft"),
     *("step_scheduler", "clip_grad_norm", "checkpoint", "distributed", "dist_env", "wandb"),
+    *("teacher_model", "freeze_config", "distill_loss", "mse_loss", "score_loss", "intermediate_loss"),
+    *("infonce_loss", "infonce_distill_loss"),
 }
 _VARIABLE = re.compile(r"\$\{\s*(?:oc\.env:)?\s*([^,}]+?)\s*(?:,\s*([^}]*?)\s*)?\}|\$([A-Za-z_]\w*)")
 _DEEPEST_VALUE = 2  # a list of {path, num_samples}
@@ -55,6 +57,10 @@ class Keys:
         """Refuse a value that asks for something that we cannot do."""
         if (value := self.get(key)) is not None and value not in allowed:
             raise self.error(key, f"{str(value)[:100]} is not supported. {fix}")
+
+    def pinned(self, model: Any, revision: Any) -> Any:
+        """A model's name with its revision, which a folder does not have."""
+        return f"{model}@{revision}" if model and revision and not Path(str(model)).exists() else model
 
     def check_all_known(self) -> None:
         for key in self._values:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from embedsmith.models.folder import NEMOTRON_TEMPLATE
-from embedsmith.nemo.targets import NO_VISION
 
 # Their key: our setting, and their default.
 Renames = dict[str, tuple[str, Any]]
@@ -18,15 +17,14 @@ RENAMED: Renames = {
     "tokenizer.pretrained_model_name_or_path": ("tokenizer", None),
     "tokenizer.add_bos_token": ("add_bos_token", False),
     "tokenizer.add_eos_token": ("add_eos_token", False),
-    "dataset.data_dir_list": ("train_data_path", None),
     "dataset.n_passages": ("train_n_passages", 5),
     "dataset.seed": ("data_seed", 42),
     "dataset.do_shuffle": ("shuffle_before_select", False),
     "dataset.max_train_samples": ("max_train_samples", None),
     "dataset.train_data_select_offset": ("train_data_select_offset", 0),
+    "dataset.use_text_in_document": ("use_text_in_document", False),
     "dataloader.shuffle": ("shuffle", True),
     "dataloader.drop_last": ("drop_last", False),
-    "validation_dataset.data_dir_list": ("val_data_path", None),
     "step_scheduler.global_batch_size": ("global_batch_size", 32),
     "step_scheduler.local_batch_size": ("local_batch_size", 1),
     "step_scheduler.num_epochs": ("num_epochs", 10),
@@ -68,6 +66,30 @@ COLLATORS: dict[str, Renames] = {
         "prompt_template": ("prompt_template", NEMOTRON_TEMPLATE),
     },
 }
+# With a processor, these are keys of the tokenizer. What is left out is the model's own.
+PROCESSORS: dict[str, Renames] = {
+    "embedder": {
+        "q_max_length": ("query_max_length", None),
+        "p_max_length": ("passage_max_length", None),
+        "query_prefix": ("query_prefix", None),
+        "passage_prefix": ("passage_prefix", None),
+        "max_input_tiles": ("max_input_tiles", None),
+        "image_longest_edge": ("image_longest_edge", None),
+    },
+    "reranker": {
+        "rerank_max_length": ("rerank_max_length", None),
+        "image_longest_edge": ("image_longest_edge", None),
+    },
+}
+PROCESSOR_TEMPLATES = {True: "query: {query}\n\npassage: {passage}", False: "{query}\n{passage}"}
+# freeze_config's switches: the words in the names of the modules that each freezes.
+FROZEN = {
+    "freeze_vision_tower": "vision visual image_encoder",
+    "freeze_multimodal_projector": "projector mlp1",
+    "freeze_language_model": "language text llm",
+    "freeze_audio_tower": "audio speech sound",
+    "freeze_video_embedder": "patch_generator.video_embedder",
+}
 SCHEDULE: Renames = {
     "lr_scheduler.lr_warmup_steps": ("lr_warmup_steps", None),
     "lr_scheduler.lr_decay_style": ("lr_decay_style", "cosine"),
@@ -89,13 +111,18 @@ LORA: Renames = {
 # These choose a kernel, a number format, a file format or how work is spread, and we choose our own.
 _LOADING = "num_workers pin_memory persistent_workers prefetch_factor shuffle_buffer_size"
 _PADDING = "collate_fn.padding collate_fn.pad_to_multiple_of collate_fn.return_tensors"
+_KERNELS = """torch_dtype dtype attn_implementation use_liger_kernel use_sdpa_patching sdpa_method
+    use_custom_llama_backend use_te_fused_mlp use_te_fused_qkv use_te_fused_siglip_layer
+    disable_unused_siglip_pooling_head"""
 INCIDENTAL = {
-    "": "ci compile",
-    "model": "torch_dtype dtype attn_implementation use_liger_kernel use_sdpa_patching sdpa_method",
-    "tokenizer": "padding_side trust_remote_code force_default use_fast",
-    "dataset": "eval_negative_size use_text_in_document",
+    "": "ci compile bi_encoder_optimization",
+    "model": _KERNELS,
+    "teacher_model": _KERNELS,
+    "tokenizer": """padding_side trust_remote_code force_default use_fast padding pad_to_multiple_of do_pad
+        export_as_stock_processor""",
+    "dataset": "eval_negative_size",
     "dataloader": f"{_LOADING} {_PADDING}",
-    "validation_dataset": "do_shuffle train_data_select_offset cycle_positive_docs use_text_in_document",
+    "validation_dataset": "do_shuffle train_data_select_offset cycle_positive_docs",
     "validation_dataloader": f"{_LOADING} {_PADDING} batch_size shuffle drop_last group_by_length",
     "step_scheduler": "gc_every_steps dp_size",
     "optimizer": """fused foreach capturable set_grad_none master_weights master_weight_dtype quantize
@@ -133,8 +160,6 @@ FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
 _ELSEWHERE = "Jobs are placed by a profile in env.toml, with --run or --batch. Remove the section."
 REFUSED = {
     **dict.fromkeys(("slurm", "skypilot", "nemo_run"), _ELSEWHERE),
-    "teacher_model": "Distillation is not supported. Remove the section.",
-    "freeze_config": "Freezing parts of a model is not supported. Remove the section, or use peft.",
+    "freeze_config.unfreeze_modules": "Parts cannot be unfrozen. List only what is frozen.",
     "packed_sequence": "Texts are always packed, without changing the batches. Remove the section.",
-    "tokenizer.max_input_tiles": NO_VISION,
 }

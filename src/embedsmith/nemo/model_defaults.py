@@ -7,44 +7,52 @@ from typing import Any
 from embedsmith.errors import UserError
 from embedsmith.models.folder import read_spec
 from embedsmith.models.source import read_json, resolve_model
-from embedsmith.nemo.targets import NO_VISION
 from embedsmith.train.config import TrainConfig
 
 log = logging.getLogger(__name__)
 
-_VISION = ("llama_nemotron_vl", "mistral3", "mistral3_bidirec")
-_WITH_THEIR_HEAD = ("llama", "llama_bidirec")
+_WITH_THEIR_HEAD = ("llama", "llama_bidirec", "mistral3", "mistral3_bidirec")
 
 
 def with_model_defaults(config: TrainConfig) -> TrainConfig:
     """`config` with pooling, normalisation, attention and temperatures settled as AutoModel settles them."""
     folder = resolve_model(config.model)
-    saved = read_json(folder / "config.json")
-    if saved.get("model_type") in _VISION and not config.extract_submodel:
-        raise UserError(f"{config.model}: {NO_VISION} Set model.extract_submodel: language_model.")
-    text = saved.get("text_config") or saved.get("llm_config") or saved
-    modules = {module["type"].rpartition(".")[2] for module in read_json(folder / "modules.json")}
-    if config.kind == "embedder":
-        changes = _embedder(config, folder, saved, text, modules)
-    else:
-        changes = _reranker(config, folder, text)
+    if "vision_config" not in read_json(folder / "config.json"):
+        config = config.model_copy(update={"use_text_in_document": None})
+    if config.kind == "reranker":
+        return TrainConfig.of(config.model_dump() | _reranker(config, folder))
+    changes = _embedder(config, folder)
+    if config.teacher_model and config.teacher_options:
+        saved = _text_config(resolve_model(config.teacher_model))
+        causal = _first(config.teacher_options.is_causal, saved.get("is_causal"), False)
+        changes["teacher_options"] = config.teacher_options.model_dump() | {"is_causal": causal}
+    for role in ("query", "passage"):
+        if getattr(config, f"{role}_prefix") is None:  # only a processor leaves them open
+            prefix = getattr(read_spec(folder, "embedder"), f"{role}_prefix") or f"{role}: "
+            for each in (changes, changes.get("teacher_options", {})):
+                each[f"{role}_prefix"] = prefix
     return TrainConfig.of(config.model_dump() | changes)
 
 
-def _embedder(
-    config: TrainConfig, folder: Path, saved: dict[str, Any], text: dict[str, Any], modules: set[str]
-) -> dict[str, Any]:
+def _text_config(folder: Path) -> dict[str, Any]:
+    saved = read_json(folder / "config.json")
+    return saved.get("text_config") or saved.get("llm_config") or saved
+
+
+def _embedder(config: TrainConfig, folder: Path) -> dict[str, Any]:
+    text, pooling = _text_config(folder), read_json(folder / "config.json").get("pooling")
+    modules = {module["type"].rpartition(".")[2] for module in read_json(folder / "modules.json")}
     described = "Pooling" in modules
-    changes = {
+    changes: dict[str, Any] = {
         "is_causal": _first(config.is_causal, text.get("is_causal"), False),
-        "pooling": config.pooling or (None if described else saved.get("pooling") or "avg"),
+        "pooling": config.pooling or (None if described else pooling or "avg"),
         "l2_normalize": _first(config.l2_normalize, "Normalize" in modules or not described),
     }
     if not changes["l2_normalize"]:
         if config.temperature not in (None, 1):
             log.warning("As in AutoModel, temperature is not used without model.l2_normalize.")
         changes["temperature"] = 1.0
-    elif config.temperature == 1:
+    elif config.temperature == 1 and not config.distill_losses:
         log.warning("At temperature 1, AutoModel's default, cosines barely move the loss. 0.02 is usual.")
     unsaid = config.is_causal is None and "is_causal" not in text
     if unsaid and described and read_spec(folder, "embedder").pooling == "lasttoken":
@@ -56,7 +64,9 @@ def _embedder(
     return changes
 
 
-def _reranker(config: TrainConfig, folder: Path, text: dict[str, Any]) -> dict[str, Any]:
+def _reranker(config: TrainConfig, folder: Path) -> dict[str, Any]:
+    text = _text_config(folder)
+    family = (text if config.extract_submodel else read_json(folder / "config.json")).get("model_type")
     if "Qwen3ForCausalLM" in (text.get("architectures") or ()):
         raise UserError(
             f"AutoModel scores {config.model} by its logits for 'yes' and 'no', which is not supported. "
@@ -66,7 +76,7 @@ def _reranker(config: TrainConfig, folder: Path, text: dict[str, Any]) -> dict[s
     changes: dict[str, Any] = {}
     if spec.dense:  # one that we saved: its folder holds its pooling and temperature
         pass
-    elif text.get("model_type") in _WITH_THEIR_HEAD:
+    elif family in _WITH_THEIR_HEAD:
         changes = {
             "is_causal": _first(config.is_causal, text.get("is_causal"), False),
             "pooling": config.pooling or text.get("pooling") or "avg",

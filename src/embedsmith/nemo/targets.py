@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 from embedsmith.errors import did_you_mean
 from embedsmith.nemo.config_file import Keys
 
-NO_VISION = "Vision models are not supported: embedsmith trains on text."
-
 
 class Adam(NamedTuple):
     """An optimizer's own defaults."""
@@ -18,26 +16,51 @@ class Adam(NamedTuple):
 
 # AutoModel exports a class under several paths, so its own names are matched by how they end.
 _TARGETS: dict[str, dict[str, Any]] = {
-    "recipe": {"TrainBiEncoderRecipe": "embedder", "TrainCrossEncoderRecipe": "reranker"},
+    "recipe": {
+        "TrainBiEncoderRecipe": "embedder",
+        "TrainCrossEncoderRecipe": "reranker",
+        "EmbeddingDistillRecipe": "student",
+    },
     "model": {
         "NeMoAutoModelBiEncoder.from_pretrained": "embedder",
         "NeMoAutoModelCrossEncoder.from_pretrained": "reranker",
+        "RetrieverStudentWithProjection.build": "student",
+        "StudentWithProjection.build": "student",
     },
+    "teacher_model": dict.fromkeys(
+        ("RetrieverTeacherEmbeddingEncoder.build", "TeacherEmbeddingEncoder.build")
+    ),
+    "distill_loss": {"EmbeddingDistillLoss": None},
+    "mse_loss": {"EmbeddingMSELoss": None},
+    "score_loss": {"ScoreDistillLoss": None},
+    "intermediate_loss": {"IntermediateDistillLoss": None},
+    "infonce_loss": {"InfoNCELoss": None},
+    "infonce_distill_loss": {"InfoNCEDistillLoss": None},
     "tokenizer": {
         "NeMoAutoTokenizer.from_pretrained": "nemo",
         "transformers.AutoTokenizer.from_pretrained": "plain",
+        "LlamaNemotronVLProcessor.from_pretrained": "processor",
+        "Mistral3BiEncoderProcessor.from_pretrained": "processor",
     },
     "dataset": {
         "retrieval_dataset_inline.make_retrieval_dataset": "inline",
         "InlineRetrievalDatasetConfig": "inline",
         "make_retrieval_dataset": "any",
         "RetrievalDatasetConfig": "any",
+        "make_normalized_retrieval_dataset": "normalized",
+        "NormalizedRetrievalDatasetConfig": "normalized",
     },
     "dataloader": {
         "torchdata.stateful_dataloader.StatefulDataLoader": "loader",
         "torch.utils.data.DataLoader": "loader",
     },
-    "collate_fn": {"BiEncoderCollator": "embedder", "CrossEncoderCollator": "reranker"},
+    "collate_fn": {
+        "BiEncoderCollator": "embedder",
+        "CrossEncoderCollator": "reranker",
+        "BiEncoderDistillCollator": "student",
+        "ProcessorMethodCollator": "processor",
+        "make_vision_collator_from_processor_method": "processor",
+    },
     "peft": {"PeftConfig": "lora"},
     "optimizer": {
         "torch.optim.AdamW": Adam(1e-3, 0.01),
@@ -49,12 +72,6 @@ _TARGETS: dict[str, dict[str, Any]] = {
         "AdamConfig": Adam(1e-4, 0.01, decoupled=False),
         **dict.fromkeys(("AdamWConfig", "FusedAdamConfig", "FlashAdamWConfig"), Adam(1e-4, 0.01)),
     },
-}
-_UNSUPPORTED = {
-    "distill": "Distillation is not supported. Use TrainBiEncoderRecipe or TrainCrossEncoderRecipe.",
-    "retrieverstudent": "Distillation is not supported. Use NeMoAutoModelBiEncoder.",
-    "normalized": "Normalized Arrow is not supported. Use RetrievalDatasetConfig on the source files.",
-    "processor": NO_VISION,
 }
 
 
@@ -68,8 +85,5 @@ def target(keys: Keys, section: str) -> Any:
     for known, meaning in table.items():
         if name == known or (name.startswith("nemo_automodel.") and name.endswith(f".{known}")):
             return meaning
-    for word, reason in _UNSUPPORTED.items():
-        if word in name.lower():
-            raise keys.error(key, reason)
     hint = did_you_mean(name, table) or f" Use one of: {', '.join(table)}."
     raise keys.error(key, f"{name} is not supported, and a target is never imported.{hint}")

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from embedsmith.models.spec import IMAGE_FIELDS
 from embedsmith.settings import (
     DEFAULT_MODELS,
     LoadSettings,
@@ -17,7 +18,7 @@ from embedsmith.settings import (
 from embedsmith.train.distill.config import DistillSettings
 
 # These count in a run's fingerprint only when they are set, so that older checkpoints still resume.
-_ADDED_LATER = {"matryoshka_dims", "frozen_modules", *DistillSettings.model_fields}
+_ADDED_LATER = {"matryoshka_dims", "frozen_modules", *IMAGE_FIELDS, *DistillSettings.model_fields}
 
 
 class Source(Settings):

@@ -62,6 +62,9 @@ def run_training(
         distributed.on_first_rank(lambda: stack.enter_context(exclusive(checkpoints.folder, "train")))
         model = load_model(config)
         sharded = config.strategy == "fsdp2" and distributed.size() > 1
+        if sharded and model.tokenizer.images:
+            log.warning("Sharded weights cannot be trained on images, so each rank holds the whole model.")
+            sharded = False
         cache = cache or VectorCache(checkpoints.folder / STATE_DIR / "vectors")
         _ = model.identity  # taken before adapters are added: untrained, they change no vector
         sizes = trained_sizes(config.matryoshka_dims, model.dimension) if config.matryoshka_dims else None

@@ -40,6 +40,14 @@ class Neighbours:
     known: Tensor  # [groups, groups + negatives]: the candidates that are known to answer each query
 
 
+def neighbours(known: Tensor, local_batch_size: int, ranks: int) -> Neighbours:
+    """Rows are dealt out to the ranks in turn, as torch's DistributedSampler deals them."""
+    rows = torch.arange(len(known), device=known.device)
+    pool, rank = rows // (local_batch_size * ranks), rows % ranks
+    pooled = pool[:, None] == pool
+    return Neighbours(pooled & (rank[:, None] == rank), pooled, known)
+
+
 def new_projection(width: int, teacher_width: int, seed: int, device: torch.device) -> dict[str, Tensor]:
     weight = torch.empty(teacher_width, width)
     torch.nn.init.xavier_uniform_(weight, generator=torch.Generator().manual_seed(seed))
@@ -102,11 +110,9 @@ def by_losses(
             torch.tensor(teacher_queries(queries), device=device),
             torch.tensor(teacher_passages(keys), device=device).view(count, taught, -1),
         )
-        rows = torch.arange(count, device=device)
-        pooled = _same(rows // (grouping.local_batch_size * ranks))
         firsts = [group.keys[0] for group in groups]
         known = [[key in group.known for key in (*firsts, *group.keys[1:])] for group in groups]
-        near = Neighbours(pooled & _same(rows % ranks), pooled, torch.tensor(known, device=device))
+        near = neighbours(torch.tensor(known, device=device), grouping.local_batch_size, ranks)
 
         def score(outputs: Tensor) -> Tensor:
             student = Sides(outputs[:count], outputs[count:].view(count, size, -1))
@@ -127,10 +133,6 @@ def by_losses(
 def _texts(examples: Examples, groups: list[Group]) -> list[Encoded]:
     wanted = [(group.question, key) for group in groups for key in group.keys]
     return examples.queries([group.question for group in groups]) + examples.passages(wanted)
-
-
-def _same(labels: Tensor) -> Tensor:
-    return labels[:, None] == labels
 
 
 def group_losses(

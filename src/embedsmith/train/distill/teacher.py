@@ -38,7 +38,7 @@ def open_teacher(config: TrainConfig, student: Embedder, cache: VectorCache) -> 
 
 
 def require_one_vector(model: Embedder, name: str) -> None:
-    if model.spec.pooling == "colbert":
+    if model.spec.by_token:
         raise UserError(f"Distillation needs one vector for each text, and {name} has colbert pooling.")
 
 
