@@ -1,5 +1,6 @@
 """Small training files and sdg records, written without the code under test."""
 
+import io
 import json
 import random
 
@@ -57,6 +58,15 @@ def beir(folder, passages, queries, **splits):
 
 def rows_of(path):
     return json.loads(path.read_text(encoding="utf-8"))["data"]
+
+
+def picture(seed, kind="PNG", size=(12, 9)):
+    """The file of an image in one colour."""
+    from PIL import Image
+
+    rng = random.Random(seed)
+    Image.new("RGB", size, tuple(rng.randrange(256) for _ in range(3))).save(file := io.BytesIO(), kind)
+    return file.getvalue()
 
 
 def prose(seed, words=30):

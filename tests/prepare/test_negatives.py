@@ -33,3 +33,22 @@ def test_the_search_widens_until_quota_or_exhaustion(seed):
         ceiling = np.inf if ceilings is None else ceilings[query]
         allowed = [row for row in np.argsort(-scores) if row not in banned[query] and scores[row] <= ceiling]
         assert rows[query].tolist() == (allowed + [-1] * 6)[:6]
+
+
+def test_the_approximate_index_keeps_every_rule_and_nearly_every_neighbour():
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(50, 16))[rng.integers(50, size=6100)] + 0.5 * rng.normal(size=(6100, 16))
+    points = (points / np.linalg.norm(points, axis=1, keepdims=True)).astype("f")
+    queries, passages, among = points[:100], points[100:], np.arange(1000, 6000)
+    banned = [set(np.argsort(-passages @ query)[:3].tolist()) for query in queries]
+    ceilings = np.where(np.arange(100) % 10, 0.9, -0.2)  # a tenth lie beyond the index's candidates
+    (_, exact), (scores, rows) = (
+        nearest_allowed(queries, passages, 5, banned, ceilings, among, approximate=each)
+        for each in (False, True)
+    )
+    assert np.mean(rows == exact) > 0.95 and (rows[::10] == exact[::10]).all()
+    assert rows.min() >= 1000 and not any(
+        own & set(found) for own, found in zip(banned, rows.tolist(), strict=True)
+    )
+    assert (scores <= ceilings[:, None]).all()
+    np.testing.assert_allclose(scores, np.einsum("qd,qkd->qk", queries, passages[rows]), atol=1e-6)

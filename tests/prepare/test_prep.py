@@ -294,3 +294,11 @@ def test_an_edited_file_is_not_replaced(run):
     with pytest.raises(UserError, match="has changed"):
         run(documents(6))
     assert (run.folder / "val.json").read_text() == "mine"
+
+
+def test_kept_cutouts_are_only_trained_on(run):
+    records = documents(12, origin="cutout") + [record(f"asked{n}.txt", questions=12) for n in range(10)]
+    records[-1]["deduplicated_qa_pairs"][0]["origin"] = "cutout"
+    plain, kept = (run(records, keep_cutouts=keep)["origins"] for keep in (False, True))
+    assert kept["train"].pop("cutout") >= 36
+    assert kept == plain

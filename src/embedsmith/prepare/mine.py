@@ -65,12 +65,10 @@ class MineConfig(LoadSettings, SpecSettings):
     tokenizer_force_default: bool = False
     """Accepted and ignored: the tokenizer is always the stock Hugging Face one."""
     multimodal_encoder: dict[str, Any] | None = None
-    """Must be null: image corpora are not supported."""
+    """Accepted and ignored: images are read by the processor in the model's folder."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.multimodal_encoder is not None:
-            raise ValueError("Image corpora are not supported. Remove multimodal_encoder")
         if self.train_file_output_path.suffix.lower() != ".json":
             raise ValueError("train_file_output_path must end in .json; `data convert` writes other formats")
         return self

@@ -6,6 +6,7 @@ import json
 import logging
 import random
 import re
+import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -99,7 +100,12 @@ def normalize(
             _write_source(*job)
     if only is not None:
         return normalized.read_metadata(_source_folder(folder, wanted[0]))
-    return _write_bundle(listed, earlier, folder, options)
+    try:
+        return _write_bundle(listed, earlier, folder, options)
+    except UserError:
+        for index in range(len(earlier), len(listed)) if append else ():  # they would block the next append
+            shutil.rmtree(_source_folder(folder, index))
+        raise
 
 
 def _source_folder(bundle: Path, index: int) -> Path:
@@ -139,7 +145,11 @@ def _unfinished(entry: Entry, folder: Path, options: Options) -> str | None:
             f"{folder} was made from other data than {entry} now holds, with other options, or by another "
             "tool. Delete that folder to make it again, or choose another output."
         )
-    return None if (folder / METADATA).is_file() else stamp
+    try:
+        normalized.bundle_files(folder)
+    except UserError:
+        return stamp
+    return None
 
 
 def _write_source(entry: Entry, folder: Path, options: Options, stamp: str) -> None:
