@@ -58,6 +58,7 @@ def make_run(tmp_path_factory, tiny_model):
             "matryoshka_dims": [32, 24],
             "hybrid_weight": 0.3,
             "keep_index": True,
+            "phases": ["cut-outs", MARKUP],
             "steps": 30,
             "seconds": 2.0,
             "tokens": 900,

@@ -17,7 +17,7 @@ def test_a_hub_base_is_named_with_its_licence(tmp_path, tiny_embedder, monkeypat
     base = shutil.copytree(tiny_embedder, tmp_path / "base")
     (base / "README.md").write_text("---\nlicense: mit\ntags: [theirs]\n---\n# Theirs\n")
     monkeypatch.setattr(source, "_download", lambda name: base)
-    summary = SUMMARY | {"base_model": "org/small@v2", "matryoshka_dims": [32, 16]}
+    summary = SUMMARY | {"base_model": "org/small@v2", "matryoshka_dims": [32, 16], "phases": ["3 queries"]}
     card = ModelCard(model_card(summary, Embedder.load(base).spec, 40, ["cutout"] * 3, {"seed": 7}))
     assert (card.data.base_model, card.data.license) == ("org/small", "mit")
     assert card.data.pipeline_tag == "sentence-similarity"
@@ -26,6 +26,7 @@ def test_a_hub_base_is_named_with_its_licence(tmp_path, tiny_embedder, monkeypat
         "documents | 3 |",
         "| `seed` | 7 |",
         "32, 16",
+        "1. Trained on 3 queries.\n\n|",
         "by a person",
     ):
         assert part in card.text
@@ -42,10 +43,10 @@ def test_a_kept_local_base_shows_no_path(tiny_embedder):
     assert ModelCard(text).data.base_model is None
 
 
-@pytest.mark.parametrize("kind", [Embedder, Reranker])
-def test_the_cards_code_runs_and_agrees(tmp_path, tiny_embedder, tiny_reranker, kind):
+@pytest.mark.parametrize(("kind", "pooling"), [(Embedder, None), (Embedder, "colbert"), (Reranker, None)])
+def test_the_cards_code_runs_and_agrees(tmp_path, tiny_embedder, tiny_reranker, kind, pooling):
     base = tiny_embedder if kind is Embedder else tiny_reranker
-    (model := kind.load(base)).save(tmp_path)
+    (model := kind.load(base, pooling=pooling)).save(tmp_path)
     text = model_card(SUMMARY | {"base_model": str(base)}, model.spec, 4, ["user"])
     ours, theirs = re.findall(r"```python\n(.*?)```", text.replace("MODEL_FOLDER", str(tmp_path)), re.DOTALL)
     exec(ours, names := {})

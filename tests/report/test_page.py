@@ -26,7 +26,7 @@ def text(page, selector):
 def test_users_text_stays_text(evaluated, markup):
     page = page_of(evaluated[0])
     assert page.css("script, img, i, u, a, link, [onerror], [src]") == []
-    for section in ("groups", "examples", "choice", "data", "repeat"):
+    for section in ("curves", "groups", "examples", "choice", "data", "repeat"):
         assert markup[:50] in text(page, f"#{section}")
     assert markup in text(page, ".passage") and "<u>" in text(page, ".passage code")
 

@@ -39,7 +39,8 @@ def test_chunks_fit_keep_every_word_and_carry_the_title(tokenizer):
         assert len(set(titles)) == 1 and titles[0].startswith(f"Title{key}")
         assert " ".join([titles[0], *bodies]).split() == text.split()
     shuffled = dict(random.Random(0).sample(sorted(passages.items()), len(passages)))
-    assert windows(shuffled, tokenizer) == found
+    again = windows(shuffled, tokenizer)
+    assert (list(again.texts), again.owners) == (list(found.texts), found.owners)
 
 
 @pytest.mark.parametrize("text", ["蜂" * 900, " " * 5000, "x" * 5000, "# a\n\n" * 400, "é " * 900])

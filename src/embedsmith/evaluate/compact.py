@@ -40,7 +40,7 @@ def by_size(
 
 def _signs(packed: np.ndarray, size: int) -> np.ndarray:
     """Dot products of these rank as the Hamming distance of the bits does."""
-    bits = np.unpackbits(packed.view(np.uint8) ^ 128, axis=1, count=size)
+    bits = np.unpackbits((packed.astype(np.int16) + 128).astype(np.uint8), axis=1, count=size)
     return bits.astype(np.float32) * 2 - 1
 
 

@@ -12,8 +12,9 @@ from urllib.parse import urlsplit
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from embedsmith.errors import UserError
+from embedsmith.formats.images import as_data_url
 from embedsmith.progress import progress
-from embedsmith.records import Collection, Role
+from embedsmith.records import Collection, ImagePassage, Role, text_of
 from embedsmith.settings import Settings
 
 if TYPE_CHECKING:
@@ -190,6 +191,7 @@ class Endpoint:
             return [np.array(row, np.float32) for row, _ in zip(rows, texts, strict=True)]
 
         body: dict[str, Any] = {"model": self.model}
+        texts = [_inline(text) for text in texts]
         if self.name == "openai":
             prefixed = [self._prefixes.get(role, "") + text for text in texts]
             return self._call("/v1/embeddings", body | {"input": prefixed}, read)
@@ -205,8 +207,10 @@ class Endpoint:
         body: dict[str, Any] = {"model": self.model}
         if self.name == "nim":
             path, listing, field = "/v1/ranking", "rankings", "logit"
-            texts = [{"text": text} for text in passages]
+            texts = [{"text": text_of(each), **_image(each)} for each in passages]
             body |= {"query": {"text": query}, "passages": texts, "truncate": self.settings.nim_truncate}
+        elif any(isinstance(each, ImagePassage) for each in passages):
+            raise UserError("/v1/rerank takes no images. Set embedding_api_backend=nim.")
         else:
             path, listing, field = "/v1/rerank", "results", "relevance_score"
             body |= {"query": query, "documents": passages}
@@ -243,6 +247,15 @@ class Endpoint:
                     break
             time.sleep(_FIRST_DELAY * 2**attempt)
         raise UserError(f"{url} {problem}. Check nim_model, embedding_api_backend and nim_api_key_env.")
+
+
+def _image(passage: str) -> dict[str, str]:
+    return {"image": as_data_url(passage.read())} if isinstance(passage, ImagePassage) else {}
+
+
+def _inline(passage: str) -> str:
+    """An image follows its text, as a data URL."""
+    return " ".join(filter(None, [text_of(passage), *_image(passage).values()]))
 
 
 def _in_order(items: list[Any], count: int) -> list[Any]:

@@ -51,9 +51,9 @@ def recall_chart(curves: Mapping[str, Sequence[float]], systems: Sequence[str]) 
 
 def loss_charts(
     training: Sequence[Mapping[str, Any]], validation: Sequence[Mapping[str, Any]]
-) -> list[Chart]:
+) -> dict[int, Chart]:
     """One for each phase, since their losses are on different scales."""
-    charts = []
+    charts = {}
     for phase in dict.fromkeys(row.get("phase", 0) for row in training):
         losses, held_out = (
             [
@@ -71,7 +71,9 @@ def loss_charts(
         values = [value for points in lines.values() for _, value in points]
         first, last = losses[0][0], losses[-1][0]
         ticks = [tick for tick in round_axis(first, last, whole=True).ticks if first <= tick <= last]
-        charts.append(Chart(Axis(first, last, ticks or [first]), round_axis(min(values), max(values)), lines))
+        charts[phase] = Chart(
+            Axis(first, last, ticks or [first]), round_axis(min(values), max(values)), lines
+        )
     return charts
 
 

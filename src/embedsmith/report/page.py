@@ -83,8 +83,8 @@ def _headline(results: Results, history: History) -> Headline:
     metric = metadata["headline"]
     if history.finetune.get("selected") == "base":
         return Headline("kept", "Tuning did not win, so the base model was kept.")
-    after, before = metadata["compared"] or (None, None)
-    if after in (None, "hybrid"):
+    after, before = metadata["compared"] or ("", "")
+    if after in ("", "hybrid"):
         name = next(name for name in (before, *_NAMES) if name in results)
         subject = {"base": "The base model", "finetuned": "The tuned model"}.get(name, _NAMES[name])
         return Headline("plain", f"{subject} scores {results[name]['NDCG'][metric]:.3f} n{metric[1:]}.")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from embedsmith.documents.chunking import MIN_TOKENS, Chunker
 from embedsmith.documents.document import Block, Document
 from embedsmith.errors import UserError
+from embedsmith.formats.spool import Shelf
 from embedsmith.progress import progress
 from embedsmith.records import ImagePassage, texts_of
 
@@ -58,12 +59,13 @@ def windows(passages: Mapping[str, str], tokenizer: "TextTokenizer", mode: LongD
     if mode == "truncate" or (mode == "auto" and beyond <= 0.5):
         return Windows(uncut.texts, uncut.owners, False, tokens, beyond)
 
-    chunker, texts, owners = Chunker(tokenizer.backend, room), [], []
+    chunker, texts, owners = Chunker(tokenizer.backend, room), Shelf[str](), []
     with progress(f"Cutting {len(passages):,} long documents into chunks", len(passages)) as advance:
         for key, text in zip(uncut.owners, uncut.texts, strict=True):
             chunks = chunker.split(_document(text)) if _unread(text, tokenizer, room) else []
             pieces = [chunk.text for chunk in chunks] or [text]
-            texts += pieces
+            for piece in pieces:
+                texts.append(piece)
             owners += [key] * len(pieces)
             advance(1)
     return Windows(texts, owners, True, tokens, beyond)
