@@ -134,6 +134,33 @@ def test_packs_for_lanes_hold_each_text_once_and_overhang_by_one_at_most(lengths
     assert max(sum(lengths[index] for index in pack) for pack in packs) <= budget + max(lengths)
 
 
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+@pytest.mark.parametrize("family", ["bert", "mpnet", "llama"])
+def test_token_states_and_token_vectors_equal_the_plain_models(tiny_model, device, family):
+    plain, embedder = (
+        AutoModel.from_pretrained(tiny_model(family)),
+        Embedder.load(tiny_model(family), device, pooling="colbert"),
+    )
+    texts, tolerance = embedder.tokenizer.texts(TEXTS, "passage"), 1e-5 if device == "cpu" else 0.2
+    expected = torch.cat(
+        [plain(torch.tensor(text.ids[None])).last_hidden_state[0] for text in texts]
+    ).detach()
+    torch.testing.assert_close(embedder.run(texts, token_states=True).cpu(), expected, atol=tolerance, rtol=0)
+    vectors = embedder.encode_passages(TEXTS)
+    assert [len(each) for each in vectors] == [len(text.ids) for text in texts]
+    np.testing.assert_allclose(
+        np.concatenate(list(vectors)), torch.nn.functional.normalize(expected), atol=tolerance / 4
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+def test_two_towers_give_each_role_its_own_vectors(tiny_embedder, tmp_path, device):
+    tuned, base = tiny.make_two_towers(tiny_embedder, tmp_path / "model")
+    both = Embedder.load(tmp_path / "model", device)
+    for role, model in (("query", tuned), ("passage", base)):
+        assert (both.encode(TEXTS, role) * model.encode(TEXTS, role)).sum(1).min() > 0.995
+
+
 def test_empty_inputs(tiny_embedder):
     embedder = Embedder.load(tiny_embedder)
     assert embedder.encode_queries([]).shape == (0, 32)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tiny
+import tiny_images
 from embedsmith.models.embedder import Embedder
 from embedsmith.models.reranker import Reranker
 from embedsmith.records import Question, TrainingSet
@@ -40,3 +41,28 @@ def test_the_loss_falls_and_the_weights_stay_fp32(tiny_model, device, family, ki
     assert losses[-1] < 0.8 * losses[0]
     assert model.network.packed
     assert {weight.dtype for weight in model.network.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize(
+    ("family", "pooling", "adapter"),
+    [("bert", "colbert", False), ("llava", "colbert", True), ("llava", "mean", False), ("clip", None, False)],
+)
+def test_token_vectors_and_images_train(tiny_embedder, tmp_path, device, family, pooling, adapter):
+    folder = tiny_embedder if family == "bert" else tiny_images.make_model(tmp_path, family)
+    model = Embedder.load(folder, device, trainable=True, pooling=pooling, is_causal=False)
+    if adapter:
+        torch.manual_seed(0)
+        lora.add_adapter(model, dim=4, alpha=16)
+    words = tiny_images.WORDS[:4]
+    passages = dict(zip(words, tiny.texts(4), strict=True))
+    if family != "bert":
+        passages |= {word: tiny_images.page([word], text=word * (word == "oven")) for word in words[:3]}
+    data = TrainingSet(passages, [Question("", word, [word]) for word in words])
+    grouping = Grouping(4, 1, 0.2, local_batch_size=4, in_batch=True)
+    (step,) = by_group(Examples(data, model.tokenizer), range(4), grouping, epochs=1, seed=0).make_epoch(0)
+
+    assert tokens_that_fit(model, checkpointing=False, sharded=False) > 10_000
+    runner, optimizer = Runner(model, 50), Optimizer(model.network)
+    losses = [update(runner, optimizer, step(), 3e-3)["loss"] for _ in range(12)]
+    assert losses[-1] < 0.8 * losses[0]

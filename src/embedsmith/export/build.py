@@ -15,17 +15,19 @@ from embedsmith.errors import UserError
 from embedsmith.export import graphs, precision
 from embedsmith.export.check import TOLERANCES, Check
 from embedsmith.export.engine import EngineRunner, Profile, build_engine, cuda_device
-from embedsmith.export.manifest import ENGINE_FILE, Manifest, Variant, errors, probe_texts
+from embedsmith.export.manifest import ENGINE_FILE, Manifest, Variant, errors, files_by_role, probe_texts
 from embedsmith.export.runtime import RUNTIME_ERRORS, OnnxRunner
 from embedsmith.export.sample import draw_sample
 from embedsmith.export.tracing import trace
-from embedsmith.models.embedder import Embedder
+from embedsmith.models.embedder import Embedder, TwoTowers
 from embedsmith.models.model import TextModel
 from embedsmith.models.reranker import Reranker
+from embedsmith.models.rows import by_role
 from embedsmith.models.source import model_digest
-from embedsmith.models.spec import Kind
+from embedsmith.models.spec import Kind, ModelSpec
 from embedsmith.models.tokenizing import TextTokenizer
 from embedsmith.progress import progress
+from embedsmith.records import Role
 
 if TYPE_CHECKING:
     from embedsmith.export.stage import ExportConfig
@@ -43,6 +45,7 @@ def build_export(
         cuda_device(config.device)
     changes = _changes(config, source, kind)
     model = _MODELS[kind].load(source, "cpu", config.trust_remote_code, **changes)
+    _require_single_vectors(model.spec)
     model.tokenizer.save(folder / "tokenizer")
     sample = draw_sample(data, model.tokenizer, config.check_tokens)
     wanted = ["fp32", *["int8"] * config.cpu_int8, *["fp16"] * (config.export_dtype == "fp16")]
@@ -79,6 +82,7 @@ def build_export(
         probes=check.probes.tolist(),
         variants=variants,
         torch_tokens_per_second=speeds,
+        two_towers=isinstance(model, TwoTowers),
     ).write(folder)
     return {
         "kind": kind,
@@ -93,6 +97,14 @@ def build_export(
             for variant, each in variants.items()
         },
     } | ({"ndcg@10_by_dimensions": check.ndcg_by_dimensions()} if kind == "embedder" else {})
+
+
+def _require_single_vectors(spec: ModelSpec) -> None:
+    if spec.by_token:
+        raise UserError(
+            "A model with colbert pooling has no ONNX export. Set export.enabled=false for the run; "
+            "deploy serves the model folder itself."
+        )
 
 
 def _changes(config: "ExportConfig", source: Path, kind: Kind) -> dict[str, Any]:
@@ -112,7 +124,9 @@ def _changes(config: "ExportConfig", source: Path, kind: Kind) -> dict[str, Any]
     return changes
 
 
-class _Files:
+class _Graphs:
+    """One network in each precision."""
+
     def __init__(self, config: "ExportConfig", model: TextModel, check: Check, folder: Path) -> None:
         self.config, self.model, self.check, self.folder = config, model, check, folder
         self.traced = trace(model, config.opset)
@@ -149,29 +163,50 @@ class _Files:
         graphs.set_opset(model, opset)
         return model
 
+
+class _Files:
+    """A variant's files, which are checked together: one, or one for each of two towers."""
+
+    def __init__(self, config: "ExportConfig", model: TextModel, check: Check, folder: Path) -> None:
+        self.config, self.model, self.check, self.folder = config, model, check, folder
+        self.graphs = {
+            role: _Graphs(config, model.tower(role) if isinstance(model, Embedder) else model, check, folder)
+            for role in self._names("model")
+        }
+
+    def _names(self, file: str) -> dict[Role, str]:
+        return files_by_role(file, isinstance(self.model, TwoTowers))
+
     def onnx(self, variant: str) -> Variant:
         file = "model.onnx" if variant == "fp32" else f"model_{variant}.onnx"
 
         def measure() -> Variant:
-            graphs.save(self.graph(variant), self.folder / file)
-            runner = OnnxRunner(
-                self.folder / file, self.model.tokenizer.pad_id, as_written=variant in ("fp8", "int8_sq")
-            )
-            return self.check.measure(file, variant, runner.run, runner.run_together)
+            runners, as_written = {}, variant in ("fp8", "int8_sq")
+            for role, name in self._names(file).items():
+                graphs.save(self.graphs[role].graph(variant), path := self.folder / name)
+                runners[role] = OnnxRunner(path, self.model.tokenizer.pad_id, as_written=as_written)
+            alone = by_role({role: each.run for role, each in runners.items()})
+            mixed = by_role({role: each.run_together for role, each in runners.items()})
+            return self.check.measure(file, variant, alone, mixed)
 
         return self._kept_if_right(file, variant, measure)
 
     def engine(self) -> Variant:
-        config, variant, path = self.config, self.config.quant_cfg or "fp16", self.folder / ENGINE_FILE
+        config, variant = self.config, self.config.quant_cfg or "fp16"
 
         def measure() -> Variant:
-            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-                graphs.save(self.graph(variant, for_engine=True), onnx := Path(scratch) / "model.onnx")
-                profile = Profile.covering(config, self.model.spec)
-                build_engine(onnx, path, profile, config.profiling_verbosity, config.device)
-            runner = EngineRunner(path, self.model.tokenizer.pad_id, config.device)
-            result = self.check.measure(ENGINE_FILE, variant, runner.run_alone, runner.run, on_gpu=True)
-            result.problems += runner.faults_at_limits(self.check.texts[-1])
+            runners, profile = {}, Profile.covering(config, self.model.spec)
+            for role, name in self._names(ENGINE_FILE).items():
+                with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+                    onnx, path = Path(scratch) / "model.onnx", self.folder / name
+                    graphs.save(self.graphs[role].graph(variant, for_engine=True), onnx)
+                    build_engine(onnx, path, profile, config.profiling_verbosity, config.device)
+                runners[role] = EngineRunner(path, self.model.tokenizer.pad_id, config.device)
+            alone = by_role({role: each.run_alone for role, each in runners.items()})
+            mixed = by_role({role: each.run for role, each in runners.items()})
+            result = self.check.measure(ENGINE_FILE, variant, alone, mixed, on_gpu=True)
+            for runner in runners.values():
+                result.problems += runner.faults_at_limits(self.check.texts[-1])
             return result
 
         return self._kept_if_right(ENGINE_FILE, variant, measure)
@@ -183,7 +218,7 @@ class _Files:
             result = Variant(
                 file, variant, TOLERANCES[variant], problems=[f"ONNX Runtime cannot run it ({error})"]
             )
-        for name in (file, f"{file}.data"):
+        for name in (each + ending for each in self._names(file).values() for ending in ("", ".data")):
             if result.problems:
                 (self.folder / name).unlink(missing_ok=True)
             elif (self.folder / name).exists():
@@ -201,6 +236,7 @@ def _pooled_token(model: TextModel) -> int | None:
 
 def try_export(name: str | Path, trust_remote_code: bool, kind: Kind, changes: dict[str, Any]) -> None:
     model = _MODELS[kind].load(name, "cpu", trust_remote_code, trainable=True, **changes)
+    _require_single_vectors(model.spec)
     _keep_first_layers(model.network.model)
     texts = probe_texts(model.tokenizer, repeats=3)
     expected, graph = model.run(texts).numpy(), trace(model, 0)

@@ -1,7 +1,6 @@
 """Whether an exported file gives the checkpoint's vectors, scores and rankings."""
 
 import time
-from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,9 +9,9 @@ from embedsmith.evaluate.metrics import compare, per_query
 from embedsmith.export.manifest import Variant, errors, probe_texts
 from embedsmith.export.sample import Sample
 from embedsmith.models.model import TextModel
+from embedsmith.models.rows import Run
 from embedsmith.models.tokenizing import Encoded, TextTokenizer
-
-Run = Callable[[Sequence[Encoded]], np.ndarray]
+from embedsmith.search.compact import shortened
 
 TOLERANCES = {"fp32": 0.001, "fp16": 0.03, "int8": 0.25, "int8_sq": 0.25, "fp8": 0.25}
 """The largest `errors` allowed for any text. For unit vectors, 0.25 is a cosine of 0.97."""
@@ -108,9 +107,9 @@ class Check:
         """What shorter vectors cost, from the whole width down to an eighth."""
         result, width = {}, self.expected.shape[1]
         for size in filter(None, (width, width // 2, width // 4, width // 8)):
-            short = self.expected[:, :size]
-            lengths = np.linalg.norm(short, axis=1, keepdims=True).clip(1e-12) if self.normalized else 1
-            result[str(size)] = round(float(self.ndcg(short / lengths).mean()), 4)
+            result[str(size)] = round(
+                float(self.ndcg(shortened(self.expected, size, self.normalized)).mean()), 4
+            )
         return result
 
     def _scores(self, outputs: np.ndarray) -> np.ndarray:

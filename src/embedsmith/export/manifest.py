@@ -10,10 +10,11 @@ from embedsmith.artifacts import write_json
 from embedsmith.errors import UserError
 from embedsmith.models.source import read_json
 from embedsmith.models.tokenizing import Encoded, TextTokenizer
+from embedsmith.records import Role
 
 FILE = "export.json"
 ENGINE_FILE = "tensorrt/model.plan"
-VERSION = 1
+VERSION = 2  # 2 adds two towers; any other export is written as 1
 
 
 @dataclass
@@ -40,9 +41,11 @@ class Manifest:
     probes: list[list[float]]  # the checkpoint's results for `probe_texts`
     variants: dict[str, Variant]
     torch_tokens_per_second: dict[str, float]  # by device type
+    two_towers: bool = False
 
     def write(self, folder: Path) -> None:
-        write_json(folder / FILE, {"version": VERSION, **asdict(self)})
+        values = {key: value for key, value in asdict(self).items() if key != "two_towers" or value}
+        write_json(folder / FILE, {"version": VERSION if self.two_towers else 1, **values})
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -62,6 +65,12 @@ class Manifest:
             return TextTokenizer.restore(folder / "tokenizer", self.tokenizer)
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise UserError(f"Cannot load {folder / 'tokenizer'} ({error}). Run the export again.") from None
+
+
+def files_by_role(file: str, two_towers: bool) -> dict[Role, str]:
+    """A variant's file reads passages, and queries too unless a second one does."""
+    for_queries = Path(file).with_name(f"query_{Path(file).name}").as_posix()
+    return {"passage": file, "query": for_queries} if two_towers else {"passage": file}
 
 
 def probe_texts(tokenizer: TextTokenizer, repeats: int = 12) -> list[Encoded]:

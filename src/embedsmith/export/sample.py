@@ -10,7 +10,7 @@ import numpy as np
 from embedsmith.formats import beir
 from embedsmith.formats.tables import read_rows
 from embedsmith.models.tokenizing import Encoded, TextTokenizer
-from embedsmith.records import Collection
+from embedsmith.records import Collection, text_of
 
 _LARGEST_CORPUS_READ_WHOLE = 32 << 20
 _ROWS_OF_A_LARGER_ONE = 5000
@@ -61,7 +61,7 @@ class Sample:
         return texts
 
 
-def data_files(folder: Path) -> tuple[Path, Path, Path]:
+def data_files(folder: Path) -> list[Path]:
     return beir.collection_files(folder, _split(folder))
 
 
@@ -70,20 +70,24 @@ def draw_sample(folder: Path | None, tokenizer: TextTokenizer, tokens: int) -> S
     if folder is None:
         collection, origin = _with_cutouts(_reference_manual()), "built-in texts"
     elif (corpus := data_files(folder)[0]).stat().st_size > _LARGEST_CORPUS_READ_WHOLE:
-        rows = islice(read_rows(corpus, ("text",)), _ROWS_OF_A_LARGER_ONE)
+        rows = islice(read_rows(corpus, ("text", "image")), _ROWS_OF_A_LARGER_ONE)
         texts = [f"{row.text('title')} {row.text('text')}".strip() for row in rows]
         collection, origin = _with_cutouts(texts), "queries cut from the corpus"
     else:
         collection, origin = beir.read_collection(folder, _split(folder)), "judged queries"
 
+    def text(key: str) -> str:
+        """A graph reads no images."""
+        return text_of(collection.passages.get(key, ""))
+
     rng, chosen, used = random.Random(0), dict[str, str](), 0
     uses = _CANDIDATES_OF_A_RERANKER if tokenizer.spec.kind == "reranker" else 1
     for query in rng.sample(sorted(collection.qrels), len(collection.qrels)):
         grades = collection.qrels[query]
-        free = [key for key, grade in grades.items() if grade > 0 and key in collection.passages]
+        free = [key for key, grade in grades.items() if grade > 0 and text(key)]
         if best := max((key for key in free if key not in chosen), key=grades.__getitem__, default=None):
             chosen[best] = query
-            texts = [collection.queries[query], collection.passages[best]]
+            texts = [collection.queries[query], text(best)]
             used += uses * sum(len(text.ids) for text in tokenizer.texts(texts, "passage"))
         if used >= tokens and len(chosen) >= _CANDIDATES_OF_A_RERANKER:
             break
@@ -92,7 +96,7 @@ def draw_sample(folder: Path | None, tokenizer: TextTokenizer, tokens: int) -> S
     others = sorted(collection.passages.keys() - chosen.keys()) or list(chosen)
     return Sample(
         [collection.queries[query] for query in chosen.values()],
-        [collection.passages[key] for key in chosen],
+        [text(key) for key in chosen],
         [
             {
                 index: collection.qrels[query][key]
@@ -101,7 +105,7 @@ def draw_sample(folder: Path | None, tokenizer: TextTokenizer, tokens: int) -> S
             }
             for query in chosen.values()
         ],
-        [collection.passages[key] for key in rng.sample(others, min(len(others), 4096))],
+        [text(key) for key in rng.sample(others, min(len(others), 4096))],
         origin,
     )
 

@@ -135,13 +135,15 @@ def export(config: ExportConfig) -> Summary:
 
 
 def _copy_engine(config: ExportConfig) -> None:
-    from embedsmith.export.manifest import ENGINE_FILE
+    from embedsmith.export.manifest import ENGINE_FILE, files_by_role
 
-    engine = config.folder / ENGINE_FILE
+    paths = (config.folder / name for name in files_by_role(ENGINE_FILE, two_towers=True).values())
+    engines = [path for path in paths if path.is_file()]
     folder = config.trt_model_path or (config.output_dir and config.output_dir / "tensorrt")
-    if folder and engine.is_file() and folder.resolve() != engine.parent.resolve():
-        Output(folder, "engine", [engine.name], config.overwrite).produce(
-            digest(engine), lambda scratch: {"file": shutil.copyfile(engine, scratch / engine.name).name}
+    if folder and engines and folder.resolve() != engines[0].parent.resolve():
+        Output(folder, "engine", [engine.name for engine in engines], config.overwrite).produce(
+            [*map(digest, engines)],
+            lambda scratch: {"files": [shutil.copyfile(each, scratch / each.name).name for each in engines]},
         )
 
 

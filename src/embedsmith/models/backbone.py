@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from embedsmith.errors import UserError
 from embedsmith.models.images import DUAL_ENCODERS, NEMOTRON
@@ -33,7 +33,13 @@ def load_backbone(
     if config.model_type == NEMOTRON and spec.is_causal is not None:  # its layers read this as they are built
         config.llm_config.is_causal = spec.is_causal
     auto = transformers.AutoModelForTextEncoding if config.is_encoder_decoder else transformers.AutoModel
-    if classifier:
+    headless = (
+        classifier
+        and not extract_submodel
+        and hasattr(config, "vision_config")
+        and type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    )
+    if classifier and not headless:
         config.get_text_config().num_labels = config.num_labels = 1
         auto = auto if extract_submodel else transformers.AutoModelForSequenceClassification
     with torch.random.fork_rng(devices=[]):
@@ -53,6 +59,8 @@ def load_backbone(
         if extract_submodel:
             model = _extract(model, extract_submodel, classifier)
             missing += ["score.weight"] * classifier
+        if headless:
+            missing += _add_score(model, folder)
     if lost := [key for key in missing if not key.startswith(_HEADS)]:
         raise UserError(f"The weights in {folder} lack {lost[0]}, so they do not fit its config.json.")
     if missing and not new_head:
@@ -104,6 +112,18 @@ def _extract(model: Any, path: str, classifier: bool) -> Any:
     outer.score = torch.nn.Linear(inner.config.hidden_size, 1, bias=False, dtype=inner.dtype)
     torch.nn.init.normal_(outer.score.weight, std=inner.config.initializer_range)
     return outer
+
+
+def _add_score(model: Any, folder: Path) -> list[str]:
+    """A head for an image-text model without a stock one. Returns the weights that start untrained."""
+    model.score = torch.nn.Linear(model.config.get_text_config().hidden_size, 1, bias=False)
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as stored:
+            for name in {"score.weight", "language_model.score.weight"}.intersection(stored.keys()):
+                model.score.load_state_dict({"weight": stored.get_tensor(name)})
+                return []
+    torch.nn.init.normal_(model.score.weight, std=0.02)
+    return ["score.weight"]
 
 
 def _set_causality(model: Any, is_causal: bool | None) -> None:

@@ -79,6 +79,8 @@ def read_spec(folder: Path, kind: Kind | None = None) -> ModelSpec:
         if general.get("model_type") in ("MultiVectorEncoder", "ColBERT"):
             _require_plain_tokens(folder, general, transformer)
             values |= {"pooling": "colbert", "l2_normalize": False}
+            for role, key in (("query", "query_length"), ("passage", "document_length")):
+                values[f"{role}_max_length"] = transformer.get(key) or length
     else:
         values |= {
             "l2_normalize": False,
@@ -135,7 +137,7 @@ def _read_modules(folder: Path) -> dict[str, Any]:
     return values
 
 
-def write_spec(folder: Path, spec: ModelSpec, width: int, pooled: bool) -> list[Path]:
+def write_spec(folder: Path, spec: ModelSpec, width: int, pooled: bool, reads_images: bool) -> list[Path]:
     """Write the spec, and return the subfolder for each Dense layer's weights.
 
     `width` is the size of a token state; `pooled` is false for a model that pools by itself.
@@ -173,6 +175,8 @@ def write_spec(folder: Path, spec: ModelSpec, width: int, pooled: bool) -> list[
             "default_prompt_name": None,
             "similarity_fn_name": "cosine" if spec.l2_normalize else "dot",
         }
+        if reads_images:
+            transformer |= _image_inputs(folder, pooled)
         if spec.by_token:
             general |= {"model_type": "MultiVectorEncoder", "similarity_fn_name": "maxsim"}
         own |= (
@@ -257,6 +261,24 @@ def add_older_keys(folder: Path, spec: ModelSpec) -> None:
     if (config.get("text_config") or config).get("is_causal") is False or spec.prompt_template is not None:
         path = folder / "tokenizer_config.json"
         write_json(path, read_json(path) | {"tokenizer_class": "TokenizersBackend"})
+
+
+def _image_inputs(folder: Path, pooled: bool) -> dict[str, Any]:
+    """Without these keys, sentence-transformers takes the model for one that reads only text."""
+    if pooled:
+        states = {"method": "forward", "method_output_name": "last_hidden_state"}
+        modalities = dict.fromkeys(("text", "image+text"), states)
+        return {"modality_config": modalities, "module_output_name": "token_embeddings"}
+    towers = {
+        name: {"method": f"get_{name}_features", "method_output_name": "pooler_output"}
+        for name in ("text", "image")
+    }
+    padded = read_json(folder / "config.json")["model_type"].startswith("siglip")
+    return {"modality_config": towers, "module_output_name": "sentence_embedding"} | (
+        {"processing_kwargs": {"text": {"padding": "max_length", "return_attention_mask": False}}}
+        if padded
+        else {}
+    )
 
 
 def _reranker_inputs(spec: ModelSpec, pooled: bool) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from embedsmith.errors import UserError
 from embedsmith.formats.images import decode_image
-from embedsmith.models.source import read_json
+from embedsmith.models.source import read_json, tower_folder
 from embedsmith.models.spec import IMAGE_FIELDS, ModelSpec
 from embedsmith.records import ImagePassage
 
@@ -34,6 +34,14 @@ class Tokens(NamedTuple):
     types: np.ndarray | None
     text_start: int  # in a dual encoder, where the ids stop standing in for the image
     cut: bool
+
+
+def reads_images(folder: Path) -> bool:
+    config = read_json(tower_folder(folder) / "config.json")
+    known = config.get("model_type") in DUAL_ENCODERS or any(
+        config.get(key) is not None for key in _TOKEN_KEYS
+    )
+    return known and any((tower_folder(folder) / name).is_file() for name in _PROCESSOR_FILES)
 
 
 class Images:
@@ -59,12 +67,8 @@ class Images:
         family = config.get("model_type")
         if spec.max_input_tiles and family != NEMOTRON:
             raise UserError(f"max_input_tiles is for {NEMOTRON}, not {family}. Use image_longest_edge.")
-        if not any((folder / name).is_file() for name in _PROCESSOR_FILES):
-            return None
         kind = _Dual if family in DUAL_ENCODERS else _Nemotron if family == NEMOTRON else Images
-        if kind is Images and all(config.get(key) is None for key in _TOKEN_KEYS):
-            return None
-        return kind(folder, spec, tokenizer, trust_remote_code)
+        return kind(folder, spec, tokenizer, trust_remote_code) if reads_images(folder) else None
 
     @cached_property
     def processor(self) -> Any:

@@ -76,7 +76,7 @@ class TextModel:
         if has_two_towers(folder):
             raise UserError(
                 f"{name} holds two models, one for queries and one for passages, and only one can be "
-                f"trained. Name {folder / 'document'} to tune the queries for the same index again."
+                f"trained. Name {folder / 'document'}, the base model, to tune for the same index again."
             )
         texts = TextTokenizer.load(name, trust_remote_code, cls.kind, tokenizer, **spec_changes)
         spec = texts.spec
@@ -99,7 +99,8 @@ class TextModel:
                     f"{path} is missing. Save the model again with a current sentence-transformers."
                 )
             layer.load_state_dict(_scaled(load_file(path), spec, layer_spec, spec.score_temperature))
-        if classifier and (spec.pooling, spec.score_temperature) != ("lasttoken", 1.0):
+        headless = hasattr(model, "score") and model.base_model is model
+        if classifier and (headless or (spec.pooling, spec.score_temperature) != ("lasttoken", 1.0)):
             if not hasattr(model, "score"):
                 raise UserError(
                     f"{name} has its own scoring head. Remove the pooling and temperature of the model."
@@ -122,9 +123,8 @@ class TextModel:
             network.model.config.pad_token_id = self.tokenizer.pad_id
         network.model.save_pretrained(folder)
         add_older_keys(folder, spec)
-        paths = write_spec(
-            folder, spec, network.width, pooled=not (network.classifier or network.pools_itself)
-        )
+        pooled = not (network.classifier or network.pools_itself)
+        paths = write_spec(folder, spec, network.width, pooled, reads_images=bool(network.images))
         for layer, layer_spec, path in zip(network.dense, spec.dense, paths, strict=True):
             weights = _scaled(layer.state_dict(), spec, layer_spec, 1 / spec.score_temperature)
             save_file(weights, path / "model.safetensors")

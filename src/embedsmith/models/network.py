@@ -166,6 +166,7 @@ class Network(nn.Module):
     def without_stock_head(self) -> "Network":
         """A decoder's linear score as a Dense layer, which can follow any pooling and temperature."""
         score = self.model.score
+        del self.model.score
         spec = replace(self.spec, dense=(DenseSpec(score.in_features, 1, bias=False),))
         network = Network(self.model.base_model, spec, self.pad_id, classifier=False)
         network.dense.load_state_dict({"0.linear.weight": score.weight})

@@ -100,7 +100,7 @@ def _download(name: str) -> Path:
         folder = snapshot_download(
             repo,
             revision=revision or None,
-            allow_patterns=[*_MODEL_FILES],
+            allow_patterns=[*_MODEL_FILES, "README.md"],
             ignore_patterns=[*_OTHER_RUNTIMES],
         )
     except (OSError, ValueError) as error:

@@ -15,8 +15,10 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from embedsmith.records import Role
+from embedsmith.search.compact import EmbeddingType, as_type, shortened
 from embedsmith.serve import protocol
 from embedsmith.serve.gate import HEALTH_PATHS, Gate, error_response, json_response
+from embedsmith.serve.images import split_inputs
 from embedsmith.serve.protocol import ApiError
 from embedsmith.serve.service import Service
 from embedsmith.version import __version__
@@ -39,7 +41,8 @@ def create_app(service: Service, name: str, api_key: str | None = None) -> FastA
     app = FastAPI(title="embedsmith", version=__version__, docs_url=None, redoc_url=None)
     app.add_middleware(Gate, service=service, api_key=api_key)
     routes = _Routes(app)
-    (_add_embedding if service.spec.kind == "embedder" else _add_ranking)(routes, service, name)
+    embeds = service.spec.kind == "embedder" and not service.backend.by_token
+    (_add_embedding if embeds else _add_ranking)(routes, service, name)
     _add_status(app, service, name)
 
     @app.exception_handler(HTTPException)
@@ -102,7 +105,7 @@ def _add_embedding(routes: _Routes, service: Service, name: str) -> None:
 
     @cache
     def warn_once() -> None:
-        if spec.query_prefix != spec.passage_prefix:
+        if spec.query_prefix != spec.passage_prefix or service.backend.two_towers:
             log.warning(
                 "A request named no input_type, so it was embedded as a %s. This model treats queries and "
                 "passages differently: send queries to /query/v1, or with the model name %s-query.",
@@ -121,16 +124,24 @@ def _add_embedding(routes: _Routes, service: Service, name: str) -> None:
         return named or default_role
 
     async def vectors_of(
-        texts: list[str], role: Role, truncate: protocol.Truncate | None, size: int | None
+        texts: list[str],
+        role: Role,
+        truncate: protocol.Truncate | None,
+        size: int | None,
+        modality: protocol.Modality | list[protocol.Modality] | None = None,
     ) -> tuple[np.ndarray, int]:
         if size and size > service.backend.dimension:
             message = f"dimensions must be from 1 to {service.backend.dimension}."
             raise ApiError(400, "invalid_request", message, "dimensions")
-        if any(text.startswith("data:image/") and ";base64," in text[:40] for text in texts):
-            raise ApiError(400, "invalid_request", "This model embeds text, not images.", "input")
-        vectors, tokens = await service.embed(texts, role, truncate)
+        service.check_count(len(texts))
+        parts = split_inputs(texts, modality, service.reads_images)
+        passages = service.passages(parts)
+        if role == "query" and any(url for _, url in parts):
+            message = "An image can only be a passage. Set input_type to passage."
+            raise ApiError(400, "invalid_request", message, "input_type")
+        vectors, tokens = await service.embed(passages, role, truncate)
         if size and size < vectors.shape[1]:
-            vectors = protocol.unit(vectors[:, :size]) if spec.l2_normalize else vectors[:, :size]
+            vectors = shortened(vectors, size, spec.l2_normalize)
         return vectors, tokens
 
     def embeddings(in_url: Role | None) -> Callable[[protocol.EmbeddingRequest], Awaitable[Any]]:
@@ -139,7 +150,7 @@ def _add_embedding(routes: _Routes, service: Service, name: str) -> None:
             if not isinstance(texts[0], str):
                 texts = service.decode([texts] if isinstance(texts[0], int) else texts)
             role = role_of(body.input_type, body.model, in_url)
-            vectors, tokens = await vectors_of(texts, role, body.truncate, body.dimensions)
+            vectors, tokens = await vectors_of(texts, role, body.truncate, body.dimensions, body.modality)
             kind = body.embedding_type or "float"
             # OpenAI's SDK asks for base64 unbidden and reads it as floats, so whole numbers go as lists.
             packed = body.encoding_format == "base64" and kind == "float"
@@ -149,7 +160,7 @@ def _add_embedding(routes: _Routes, service: Service, name: str) -> None:
                     "index": index,
                     "embedding": protocol.as_base64(row) if packed else row,
                 }
-                for index, row in enumerate(protocol.as_type(vectors, kind))
+                for index, row in enumerate(as_type(vectors, kind))
             ]
             return {"object": "list", "data": data, "model": body.model or name, "usage": _usage(tokens)}
 
@@ -158,10 +169,10 @@ def _add_embedding(routes: _Routes, service: Service, name: str) -> None:
     async def embed(body: protocol.EmbedRequest) -> Any:
         role = role_of(body.input_type, body.model, None)
         vectors, _ = await vectors_of(body.texts, role, body.truncate, body.output_dimension)
-        kinds: set[protocol.EmbeddingType] = set(body.embedding_types or ["float"])
+        kinds: set[EmbeddingType] = set(body.embedding_types or ["float"])
         return {
             "id": uuid.uuid4().hex,
-            "embeddings": {kind: protocol.as_type(vectors, kind) for kind in kinds},
+            "embeddings": {kind: as_type(vectors, kind) for kind in kinds},
         }
 
     for role in (None, *_ROLES):
@@ -172,9 +183,8 @@ def _add_embedding(routes: _Routes, service: Service, name: str) -> None:
 
 def _add_ranking(routes: _Routes, service: Service, name: str) -> None:
     async def ranking(body: protocol.RankingRequest) -> Any:
-        scores, tokens = await service.score(
-            body.query.text, [each.text for each in body.passages], body.truncate
-        )
+        passages = service.passages([(each.text or "", each.image) for each in body.passages])
+        scores, tokens = await service.score(body.query.text, passages, body.truncate)
         rankings = [{"index": index, "logit": scores[index]} for index in _best_first(scores)]
         return {"rankings": rankings, "usage": _usage(tokens)}
 
@@ -217,6 +227,7 @@ def _add_status(app: FastAPI, service: Service, name: str) -> None:
             "kind": service.spec.kind,
             "backend": service.backend.name,
             "dimensions": service.backend.dimension,
+            "modalities": ["text", *["image", "text_image"] * service.reads_images],
             "max_model_len": service.max_length("passage"),
         }
         return {"object": "list", "data": [model | details]}

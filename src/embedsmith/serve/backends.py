@@ -3,7 +3,7 @@
 import ctypes.util
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,18 +14,19 @@ import numpy as np
 from embedsmith.artifacts import digest
 from embedsmith.errors import UserError
 from embedsmith.export import manifest as manifests
-from embedsmith.export.manifest import Manifest, errors, probe_texts
+from embedsmith.export.manifest import Manifest, errors, files_by_role, probe_texts
 from embedsmith.export.runtime import RUNTIME_ERRORS, OnnxRunner, cores
-from embedsmith.models.folder import folder_kind
-from embedsmith.models.source import model_digest, resolve_model
+from embedsmith.models.folder import folder_kind, read_spec
+from embedsmith.models.images import reads_images
+from embedsmith.models.rows import Run, by_role
+from embedsmith.models.source import holds_model, model_digest, resolve_model
 from embedsmith.models.tokenizing import Encoded, TextTokenizer
+from embedsmith.records import Role
 
 if TYPE_CHECKING:
     from embedsmith.serve.stage import DeployConfig
 
 log = logging.getLogger(__name__)
-
-Run = Callable[[Sequence[Encoded]], np.ndarray]
 
 _CPU_VARIANTS = ("int8", "fp32")
 _TORCH_TOLERANCES = {"cpu": 0.001, "cuda": 0.15}  # a GPU computes in bf16
@@ -43,6 +44,8 @@ class Backend:
     batch_tokens: int
     workers: int = 1  # the calls of `run` that may be under way at once
     on_gpu: bool = False
+    by_token: bool = False  # `run` gives token vectors
+    two_towers: bool = False
 
 
 class Found(NamedTuple):
@@ -56,7 +59,7 @@ def locate(config: "DeployConfig") -> Found:
     """An export counts only while it is the export of the model beside it."""
     name = config.model_dir or str(config.artifact_root.absolute())
     path = Path(name).expanduser()
-    if not (path / "model").is_dir() and not (path / "config.json").is_file():
+    if not (path / "model").is_dir() and not holds_model(path):
         for folder in (path, path / "onnx"):
             if (folder / manifests.FILE).is_file():
                 return Found(_source_of(folder), folder)
@@ -75,7 +78,7 @@ def _source_of(export: Path) -> Path | None:
     """The model that an export was made from, if it is still here and can stand in for it."""
     manifest = Manifest.read(export)
     source = (export / manifest.source).resolve()
-    if not (source / "config.json").is_file():
+    if not holds_model(source):
         return None
     if model_digest(source) != manifest.source_digest:
         raise UserError(f"{source} has changed since {export} was made from it. Run the export again.")
@@ -102,6 +105,8 @@ def load_backend(config: "DeployConfig", found: Found) -> Backend:
 def _candidates(config: "DeployConfig", found: Found, manifest: Manifest | None) -> list[str]:
     """Variants of the export and "torch", the fastest first by the export's own timings."""
     choice = "onnx" if config.use_onnx and config.backend == "auto" else config.backend
+    if choice == "auto" and found.model and reads_images(found.model):  # an export reads only text
+        return ["torch"]
     variants = manifest.variants if manifest else {}
     passed = {name: each.tokens_per_second for name, each in variants.items() if not each.problems}
     gpu = choice != "onnx" and _has_gpu(config.device)
@@ -123,7 +128,7 @@ def _candidates(config: "DeployConfig", found: Found, manifest: Manifest | None)
             "tensorrt": "a GPU, TensorRT, and a checked engine. Export with export_to_trt=true",
         }.get(choice, "an export of this model. Run the export stage")
         raise UserError(f"backend={choice} needs {needs}, or leave backend unset.")
-    if not manifest and not gpu:
+    if not manifest and not gpu and found.model and not read_spec(found.model).by_token:
         log.info("This model has no export. Run the export stage for a faster server.")
     return sorted(ranks, key=ranks.__getitem__, reverse=True)
 
@@ -147,17 +152,29 @@ def _load(name: str, config: "DeployConfig", found: Found, manifest: Manifest | 
     for file, expected in variant.digests.items():
         if not (found.export / file).is_file() or digest(found.export / file) != expected:
             raise UserError(f"{found.export / file} is not the file that was checked. Run the export again.")
-    path, tokenizer = found.export / variant.file, manifest.load_tokenizer(found.export)
-    if name == "tensorrt":
-        from embedsmith.export.engine import EngineRunner
+    tokenizer, files = manifest.load_tokenizer(found.export), files_by_role(variant.file, manifest.two_towers)
+    runs: dict[Role, Run] = {}
+    workers, tokens = 1, _CPU_BATCH_TOKENS
+    for role, file in files.items():
+        if name == "tensorrt":
+            from embedsmith.export.engine import EngineRunner
 
-        engine = EngineRunner(path, tokenizer.pad_id, config.device)
-        tokens = min(math.prod(engine.profile.most), 16384)
-        return Backend(
-            f"tensorrt-{variant.precision}", tokenizer, manifest.dimension, engine.run, tokens, 1, True
-        )
-    run, workers = _share_cores(path, tokenizer.pad_id, config.threads or cores(), variant.tokens_per_second)
-    return Backend(f"onnx-{name}", tokenizer, manifest.dimension, run, _CPU_BATCH_TOKENS, workers)
+            engine = EngineRunner(found.export / file, tokenizer.pad_id, config.device)
+            runs[role], tokens = engine.run, min(math.prod(engine.profile.most), 16384)
+        else:
+            runs[role], workers = _share_cores(
+                found.export / file, tokenizer.pad_id, config.threads or cores(), variant.tokens_per_second
+            )
+    return Backend(
+        f"tensorrt-{variant.precision}" if name == "tensorrt" else f"onnx-{name}",
+        tokenizer,
+        manifest.dimension,
+        by_role(runs),
+        tokens,
+        workers,
+        on_gpu=name == "tensorrt",
+        two_towers=manifest.two_towers,
+    )
 
 
 def _share_cores(path: Path, pad_id: int, available: int, tokens_per_second: float) -> tuple[Run, int]:
@@ -185,7 +202,7 @@ def _share_cores(path: Path, pad_id: int, available: int, tokens_per_second: flo
 def _load_torch(folder: Path, config: "DeployConfig") -> Backend:
     import torch
 
-    from embedsmith.models.embedder import Embedder
+    from embedsmith.models.embedder import Embedder, TwoTowers
     from embedsmith.models.reranker import Reranker
 
     if config.threads:
@@ -193,13 +210,20 @@ def _load_torch(folder: Path, config: "DeployConfig") -> Backend:
     kind = Reranker if folder_kind(folder) == "reranker" else Embedder
     model = kind.load(folder, config.device, config.trust_remote_code)
     device = model.network.device.type
+    try:
+        _ = model.tokenizer.images and model.tokenizer.images.processor
+    except UserError as error:
+        log.warning("Serving text only. %s", error)
+        model.tokenizer.images = None
     return Backend(
         f"torch-{device}",
         model.tokenizer,
         model.dimension,
-        lambda texts: model.run(texts).cpu().numpy(),
+        model.results,
         min(model.pack_tokens, 512 if device == "cpu" else 16384),  # what a query may have to wait for
         on_gpu=device != "cpu",
+        by_token=model.spec.by_token,
+        two_towers=isinstance(model, TwoTowers),
     )
 
 
@@ -207,6 +231,8 @@ def _replay(name: str, backend: Backend, manifest: Manifest | None) -> None:
     """Run the probes alone and together: another CPU, GPU or library version may compute differently."""
     texts = probe_texts(backend.tokenizer)
     alone, together = np.concatenate([backend.run([text]) for text in texts]), backend.run(texts)
+    if backend.by_token:
+        alone, together = np.concatenate(list(alone)), np.concatenate(list(together))
     expected, spread = alone, float(backend.tokenizer.spec.kind == "reranker") * max(1.0, float(alone.std()))
     tolerance = _TORCH_TOLERANCES["cuda" if backend.on_gpu else "cpu"]
     if manifest:

@@ -13,7 +13,8 @@ from pathlib import Path
 from embedsmith.artifacts import Summary
 from embedsmith.errors import UserError
 from embedsmith.export.manifest import Manifest
-from embedsmith.models.folder import folder_kind
+from embedsmith.models.folder import folder_kind, read_spec
+from embedsmith.models.source import has_two_towers
 from embedsmith.serve.backends import Found
 from embedsmith.serve.detached import becomes_healthy, free_port
 from embedsmith.serve.stage import DeployConfig
@@ -33,9 +34,16 @@ class Container:
     def __init__(self, config: DeployConfig, found: Found, port: int) -> None:
         if found.model:
             kind = folder_kind(found.model)
+            unusual = has_two_towers(found.model) or read_spec(found.model).by_token
         else:
             assert found.export
-            kind = Manifest.read(found.export).tokenizer["spec"]["kind"]
+            manifest = Manifest.read(found.export)
+            kind, unusual = manifest.tokenizer["spec"]["kind"], manifest.two_towers
+        if unusual:
+            raise UserError(
+                f"backend={config.backend} cannot serve two towers or token vectors. Leave backend unset, "
+                "or start a container for each tower: model/query and model/document."
+            )
         nim, variable = config.backend == "nim", config.model_path_env
         onnx = nim and (variable == "NIM_CUSTOM_MODEL" if variable else config.use_onnx or kind == "reranker")
         if (folder := found.export if onnx else found.model) is None:

@@ -1,13 +1,15 @@
 """The requests and answers of OpenAI's, NIM's, Cohere's and Jina's protocols. Unknown fields are ignored."""
 
 import base64
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraints, model_validator
+
+from embedsmith.search.compact import EmbeddingType
 
 Truncate = Literal["NONE", "START", "END"]
-EmbeddingType = Literal["float", "int8", "uint8", "binary", "ubinary"]
+Modality = Literal["text", "image", "text_image"]
 InputType = Literal["query", "passage", "document", "search_query", "search_document"]
 Name = Annotated[str, StringConstraints(max_length=512)]
 # Without fail_fast, a list of a million wrong items would make a million errors.
@@ -38,7 +40,7 @@ class EmbeddingRequest(Message):
         | Annotated[list[int], _Some]
         | Annotated[list[Annotated[list[int], _Some]], _Some]
     )
-    """Texts. Token ids are refused unless the server was told whose they are."""
+    """Texts or images as data URLs. Token ids are refused unless the server was told whose they are."""
     model: Name | None = None
     """Any name. The ending -query or -passage stands in for input_type."""
     input_type: InputType | None = None
@@ -47,7 +49,8 @@ class EmbeddingRequest(Message):
     dimensions: PositiveInt | None = None
     encoding_format: Literal["float", "base64"] | None = None
     embedding_type: EmbeddingType | None = None
-    modality: Literal["text"] | Annotated[list[Literal["text"]], _Some] | None = None
+    modality: Modality | Annotated[list[Modality], _Some] | None = None
+    """For all inputs or for each. Default: an input that holds an image's data URL is an image."""
 
 
 class EmbedRequest(Message):
@@ -65,9 +68,21 @@ class Text(Message):
     text: str
 
 
+class Passage(Message):
+    text: str | None = None
+    image: str | None = None
+    """A data URL."""
+
+    @model_validator(mode="after")
+    def _not_empty(self) -> Self:
+        if self.text is None and self.image is None:
+            raise ValueError("a passage needs a text or an image")
+        return self
+
+
 class RankingRequest(Message):
     query: Text
-    passages: Annotated[list[Text], _Some]
+    passages: Annotated[list[Passage], _Some]
     model: Name | None = None
     truncate: Literal["NONE", "END"] | None = None
 
@@ -138,21 +153,6 @@ class ErrorDetail(Message):
 
 class ErrorResponse(Message):
     error: ErrorDetail
-
-
-def unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-
-
-def as_type(vectors: np.ndarray, kind: EmbeddingType) -> np.ndarray:
-    """Whole numbers on one scale for all vectors, so that their dot products still rank."""
-    if kind == "float":
-        return np.ascontiguousarray(vectors, "<f4")
-    if kind in ("binary", "ubinary"):
-        unsigned = np.packbits(vectors > 0, axis=1)
-    else:
-        unsigned = (np.rint(unit(vectors) * 127) + 128).astype(np.uint8)
-    return unsigned if kind.startswith("u") else (unsigned.astype(np.int16) - 128).astype(np.int8)
 
 
 def as_base64(row: np.ndarray) -> str:

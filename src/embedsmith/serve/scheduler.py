@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from embedsmith.models.rows import blank_rows
 from embedsmith.models.tokenizing import Encoded
 from embedsmith.serve.backends import Backend
 
@@ -44,7 +45,7 @@ class Scheduler:
     def submit(self, texts: Sequence[Encoded]) -> Future[np.ndarray]:
         """A row for each of one or more texts. Cancelling the future drops those that have not started."""
         waiting = sorted(range(len(texts)), key=lambda index: len(texts[index].ids))
-        result = np.empty((len(texts), self._backend.dimension), np.float32)
+        result = blank_rows(len(texts), self._backend.dimension, self._backend.by_token)
         job = _Job(texts, waiting, len(texts), result, Future())
         with self._changed:
             self._queue(job)

@@ -9,9 +9,11 @@ import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from embedsmith.errors import UserError
+from embedsmith.models.rows import all_finite
 from embedsmith.models.tokenizing import Encoded
-from embedsmith.records import Role
+from embedsmith.records import ImagePassage, Role, text_of
 from embedsmith.serve.backends import Backend
+from embedsmith.serve.images import Part, as_passages
 from embedsmith.serve.protocol import ApiError, Truncate
 from embedsmith.serve.scheduler import Scheduler
 
@@ -24,6 +26,7 @@ T = TypeVar("T")
 LONGEST_RERANK_QUERY = 8192
 _CHARACTERS_TOKENIZED_IN_PLACE = 2048  # less work than a hop to another thread is worth
 _CHARACTERS_TOKENIZED_AT_ONCE = 1 << 17
+_REQUESTS_DECODING_AT_ONCE = 2  # a small file can hold many pixels
 
 
 class Metrics:
@@ -47,10 +50,18 @@ class Service:
         self.metrics, self._queued = Metrics(), 0
         self.metrics.queued.set_function(lambda: self._queued)
         self._foreign_tokens = _openai_tokenizer(config.openai_tokenizer)
+        self._decoding = asyncio.Semaphore(_REQUESTS_DECODING_AT_ONCE)
         self.scheduler = Scheduler(backend, self.metrics.batches.observe)
 
     def max_length(self, role: Role) -> int:
         return min(self.spec.max_length(role), self.config.max_seq_len or self.spec.position_limit)
+
+    @property
+    def reads_images(self) -> bool:
+        return self.backend.tokenizer.images is not None
+
+    def passages(self, parts: Sequence[Part]) -> list[str]:
+        return as_passages(parts, self.reads_images, self.config)
 
     async def embed(
         self, texts: Sequence[str], role: Role, truncate: Truncate | None
@@ -60,10 +71,11 @@ class Service:
         side = "left" if truncate == "START" else None
         return await self._answer(
             texts,
-            [len(text) for text in texts],
+            [len(text_of(text)) for text in texts],
             lambda some: self.backend.tokenizer.texts(some, role, length, cut_side=side),
             truncate,
             length,
+            _has_images(texts),
         )
 
     async def score(
@@ -71,15 +83,28 @@ class Service:
     ) -> tuple[np.ndarray, int]:
         if len(query) > LONGEST_RERANK_QUERY:
             raise _too_large(f"The query has more than {LONGEST_RERANK_QUERY} characters.")
+        if self.backend.by_token:
+            return await self._maxsim(query, passages, truncate)
         length = self.max_length("passage")
         scores, tokens = await self._answer(
             [(query, passage) for passage in passages],
-            [len(query) + len(passage) for passage in passages],
+            [len(query) + len(text_of(passage)) for passage in passages],
             lambda some: self.backend.tokenizer.pairs(some, length),
             truncate or self.config.truncate,
             length,
+            _has_images(passages),
         )
         return scores[:, 0], tokens
+
+    async def _maxsim(
+        self, query: str, passages: Sequence[str], truncate: Truncate | None
+    ) -> tuple[np.ndarray, int]:
+        """As a mean over the query's tokens, so that the scores of a long query are no larger."""
+        from embedsmith.search.late import scores
+
+        (asked,), tokens = await self.embed([query], "query", truncate)
+        vectors, more = await self.embed(passages, "passage", truncate)
+        return await asyncio.to_thread(scores, asked, vectors) / len(asked), tokens + more
 
     def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
         """Token ids come from the client's tokenizer, never from the model's."""
@@ -91,7 +116,7 @@ class Service:
                 "pass check_embedding_ctx_length=False to OpenAIEmbeddings.",
                 "input",
             )
-        self._check_count(len(rows))
+        self.check_count(len(rows))
         if any(len(row) > self.config.max_text_chars for row in rows):
             raise _too_large(f"An input has more than {self.config.max_text_chars} tokens.")
         try:
@@ -100,7 +125,7 @@ class Service:
             message = f"The input holds a token id that {self.config.openai_tokenizer} does not have."
             raise ApiError(400, "invalid_token_id", message, "input") from None
 
-    def _check_count(self, count: int) -> None:
+    def check_count(self, count: int) -> None:
         if count > self.config.max_inputs:
             raise _too_large(f"The request has {count} texts, and the most is {self.config.max_inputs}.")
 
@@ -111,8 +136,9 @@ class Service:
         tokenize: Callable[[Sequence[T]], list[Encoded]],
         truncate: Truncate,
         length: int,
+        has_images: bool,
     ) -> tuple[np.ndarray, int]:
-        self._check_count(len(items))
+        self.check_count(len(items))
         if max(sizes) > self.config.max_text_chars:
             raise _too_large(
                 f"Text {np.argmax(sizes)} has more than {self.config.max_text_chars} characters."
@@ -122,7 +148,10 @@ class Service:
             raise ApiError(429, "queue_full", "The server's queue is full. Try again shortly.")
         self._queued += len(items)
         try:
-            if len(items) + sum(sizes) <= _CHARACTERS_TOKENIZED_IN_PLACE:
+            if has_images:
+                async with self._decoding:
+                    texts = await asyncio.to_thread(_refusing_bad_images, tokenize, items)
+            elif len(items) + sum(sizes) <= _CHARACTERS_TOKENIZED_IN_PLACE:
                 texts = tokenize(items)
             else:
                 texts, blocks = [], np.cumsum(sizes) // _CHARACTERS_TOKENIZED_AT_ONCE
@@ -138,10 +167,23 @@ class Service:
             results = await asyncio.wrap_future(self.scheduler.submit(texts))
         finally:
             self._queued -= len(items)
-        if not np.isfinite(results).all():
+        if not all_finite(results):
             log.error("%s gave values that are not finite.", self.backend.name)
             raise ApiError(500, "not_finite", "The model gave values that are not finite.")
         return results, sum(len(text.ids) for text in texts)
+
+
+def _has_images(passages: Sequence[str]) -> bool:
+    return any(isinstance(passage, ImagePassage) for passage in passages)
+
+
+def _refusing_bad_images(
+    tokenize: Callable[[Sequence[T]], list[Encoded]], items: Sequence[T]
+) -> list[Encoded]:
+    try:
+        return tokenize(items)
+    except UserError as error:
+        raise ApiError(400, "invalid_request", str(error), "input") from None
 
 
 def _too_large(what: str) -> ApiError:

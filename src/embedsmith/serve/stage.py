@@ -9,7 +9,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from embedsmith.artifacts import Summary
 from embedsmith.errors import UserError
-from embedsmith.models.source import read_json
+from embedsmith.formats.images import MAX_IMAGE_PIXELS
+from embedsmith.models.source import read_json, tower_folder
 from embedsmith.settings import LoadSettings, Settings, StageSettings
 
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -89,6 +90,10 @@ class DeployConfig(StageSettings, LoadSettings, ContainerSettings):
     """The most texts in one request."""
     max_text_chars: PositiveInt = 131072
     """The longest text."""
+    max_images: PositiveInt = 32
+    """The most images in one request."""
+    max_image_pixels: Annotated[int, Field(gt=0, le=MAX_IMAGE_PIXELS)] = 16_000_000
+    """The largest image, as width times height."""
     max_requests: PositiveInt = 512
     """The most requests being answered at once."""
     max_queued_texts: PositiveInt = 4096
@@ -169,7 +174,7 @@ def _check_fingerprint(config: DeployConfig, model: Path | None) -> None:
         raise UserError(
             "expected_model_fingerprint needs the model's own folder, and model_dir is an export."
         )
-    values = read_json(model / "config.json")
+    values = read_json(tower_folder(model) / "config.json")
     for key, expected in config.expected_model_fingerprint.items():
         if values.get(key) != expected:
             raise UserError(
