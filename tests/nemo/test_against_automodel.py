@@ -89,6 +89,7 @@ CASES = {
             "lr_scheduler": None,
         },
     ),
+    "colbert": ("bi", {"model": {"pooling": "colbert"}, "temperature": 1}),
     "not normalised": ("bi", {"model": {"l2_normalize": False}}),
     "odd row dropped": ("bi", {"dataset": {"max_train_samples": 13}, "dataloader": {"drop_last": True}}),
     "sampled, cycled, instructed": (

@@ -29,7 +29,7 @@ _TEACHER = {
 }
 # Their teacher is fed the student's tokens.
 _READS_AS_THE_STUDENT = """query_prefix passage_prefix query_max_length passage_max_length add_bos_token
-    add_eos_token use_text_in_document max_input_tiles image_longest_edge"""
+    add_eos_token tokenizer_options use_text_in_document max_input_tiles image_longest_edge"""
 _UNUSED = {
     "": "layer_pairs score_temperature",
     "model": "teacher_hidden_size capture_layers",  # the width is taken from the teacher

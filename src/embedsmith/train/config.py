@@ -15,7 +15,7 @@ from embedsmith.settings import (
     SpecSettings,
     StageSettings,
 )
-from embedsmith.train.distill.config import DistillSettings
+from embedsmith.train.distill.config import DistillSettings, TokenizerOptions
 
 # These count in a run's fingerprint only when they are set, so that older checkpoints still resume.
 _ADDED_LATER = {"matryoshka_dims", "frozen_modules", *IMAGE_FIELDS, *DistillSettings.model_fields}
@@ -36,7 +36,7 @@ class TrainConfig(DistillSettings, StageSettings, LoadSettings, SpecSettings, Pa
     """The model to start from: a Hub name, a model folder, a run's folder or a checkpoint."""
     tokenizer: str | None = None
     """Take the tokenizer from this model instead."""
-    tokenizer_options: dict[Literal["fix_mistral_regex", "split_special_tokens"], bool] | None = None
+    tokenizer_options: TokenizerOptions | None = None
     """Passed to transformers as it loads the tokenizer, and saved with it."""
     extract_submodel: str | None = None
     """Train only this part of a composite model, such as language_model."""

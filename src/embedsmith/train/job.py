@@ -126,7 +126,8 @@ def run_training(
     if stop_signal and not finished:
         log.warning("Stopped by %s. Run the same command to go on.", stop_signal.name)
         raise SystemExit(128 + stop_signal)
-    return distributed.on_first_rank(partial(_summary, checkpoints, total)) | {"matryoshka_dims": sizes}
+    planned = {"phases": [phase.description for phase in plan.phases], "matryoshka_dims": sizes}
+    return distributed.on_first_rank(partial(_summary, checkpoints, total)) | planned
 
 
 def _plan(

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from torch.nn.functional import normalize
 
 import automodel
+import embedsmith
 import tiny
 from embedsmith import Embedder, UserError
 from embedsmith.records import Question, TrainingSet
@@ -85,7 +86,8 @@ def test_a_large_corpus_is_sampled_around_its_questions(monkeypatch):
 
 
 def test_labels_follow_the_teacher_whose_vectors_are_computed_once(config, monkeypatch):
-    train(config(num_epochs=2, matryoshka_dims=[8]))
+    first, second = train(config(num_epochs=2, matryoshka_dims=[8]))["phases"]
+    assert "teacher" in first and "by passage" in second
     assert [row["phase"] for row in automodel.history(config().checkpoint_dir)] == [0] * 4 + [1] * 2
     monkeypatch.setattr(Embedder, "encode", None)
     assert train(config(num_epochs=1, overwrite=True))["steps"] == 5
@@ -139,6 +141,7 @@ def test_stored_vectors_stand_for_the_teacher(config, teacher, tmp_path):
         ({"distill_losses": {"cosine_weight": 0}}, "weight 0"),
         ({"teacher_model": "./nowhere"}, "no model folder"),
         ({"l2_normalize": False}, "l2_normalize=true"),
+        ({"pooling": "colbert"}, "one vector for each text"),
         ({"frozen_modules": ["model"]}, "nothing to train"),
     ],
 )
@@ -153,3 +156,11 @@ def test_frozen_modules_keep_their_weights(config, tiny_embedder):
     before, after = (load_file(folder / "model.safetensors") for folder in (tiny_embedder, saved))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed and all(name.startswith("encoder.layer.1.") for name in changed)
+
+
+def test_a_run_from_documents_takes_a_teacher(tiny_embedder, teacher, tmp_path):
+    settings = {"base_model": tiny_embedder, "teacher_model": teacher, "num_cutouts": 200, "keep_best": False}
+    settings |= {"corpus_dir": tiny.write_documents(tmp_path / "docs"), "artifact_root": tmp_path / "out"}
+    (phase,) = embedsmith.embed.run(last="finetune", **settings)["finetune"]["phases"]
+    assert "teacher model" in phase
+    assert Embedder.load(tmp_path / "out", "cpu").dimension == 32

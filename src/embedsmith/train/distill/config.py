@@ -11,8 +11,11 @@ from embedsmith.settings import LocalPath, Settings, SpecSettings
 
 STORED_FILES = ("index.json", "queries.npy", "docs.npy")
 
+TokenizerOptions = dict[Literal["fix_mistral_regex", "split_special_tokens"], bool]
+
 
 class TeacherOptions(SpecSettings):
+    tokenizer_options: TokenizerOptions | None = None
     extract_submodel: str | None = None
     trust_remote_code: bool | None = None
 

@@ -1,6 +1,7 @@
 """The teacher's vectors. They are all computed before training, so the teacher takes no memory during it."""
 
 import hashlib
+import logging
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,6 +18,8 @@ from embedsmith.records import Role
 from embedsmith.search.vectors import VectorCache
 from embedsmith.train.config import TrainConfig
 
+log = logging.getLogger(__name__)
+
 Vectors = Callable[[Sequence[int]], np.ndarray]
 """From positions among some texts to their vectors."""
 Teacher = Callable[[Sequence[str], Role], Vectors]
@@ -29,12 +32,19 @@ def open_teacher(config: TrainConfig, student: Embedder, cache: VectorCache) -> 
         prefix = student.spec.prefix if config.teacher_vectors_prefixed else lambda _: ""
         index = read_json(config.teacher_vectors / "index.json")
         return partial(_stored, config.teacher_vectors, index, prefix)
+    model = load_teacher(config)
+    if model.identity == student.identity:
+        log.warning("The teacher is the student's own base model. Name a smaller one with base_model.")
+    return lambda texts, role: partial(_rows, cache.encode(model, texts, role))
+
+
+def load_teacher(config: TrainConfig) -> Embedder:
     assert config.teacher_model
     options = config.teacher_options.model_dump(exclude_none=True) if config.teacher_options else {}
     trusted = options.pop("trust_remote_code", config.trust_remote_code)
     model = Embedder.load(config.teacher_model, config.device, trusted, **options)
     require_one_vector(model, config.teacher_model)
-    return lambda texts, role: partial(_rows, cache.encode(model, texts, role))
+    return model
 
 
 def require_one_vector(model: Embedder, name: str) -> None:
