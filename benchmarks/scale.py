@@ -26,6 +26,7 @@ WORDS_IN_PASSAGE = 40
 PASSAGES_IN_FILE = 10
 GROUP = 5  # a bundle's question names this many passages, so that together they name all
 PASSAGES_FOR_A_PAIR = 100
+CUTOUTS = 16_000
 STEPS = 20
 STAGES = ("normalize", "sdg", "sdg-folder", "prep", "finetune", "eval", "finetune-cutouts")
 
@@ -97,8 +98,8 @@ def commands(folder: Path, model: Path) -> dict[str, list[str]]:
             f"--data-dir-list={folder}/groups.json",
             f"--output-dir={folder}/bundle",
         ],
-        "sdg": stage("sdg", corpus_dir=folder / "corpus/corpus.jsonl"),
-        "sdg-folder": stage("sdg", "from-files", corpus_dir=folder / "docs"),
+        "sdg": stage("sdg", corpus_dir=folder / "corpus/corpus.jsonl", num_cutouts=CUTOUTS),
+        "sdg-folder": stage("sdg", "from-files", corpus_dir=folder / "docs", num_cutouts=CUTOUTS),
         "prep": stage("prep", train_data_path=folder / "pairs.json", keep_cutouts=True, device="cpu"),
         "finetune": stage("finetune", train_data_path=folder / "bundle", **training),
         "eval": stage("eval", device="cpu"),

@@ -75,7 +75,7 @@ def test_image_files_are_read_and_count_in_the_digest(tmp_path, layout):
             tmp_path / "a.jsonl", [{"query": "q", "pos_doc": {"image": "corpus/pages/a.png"}}]
         )
     elif layout == "table":
-        (source := tmp_path / "a.csv").write_text("Query,Answer,Image\nq,42,corpus\\pages\\a.png\n")
+        (source := tmp_path / "a.csv").write_text("Query,Image\nq,corpus\\pages\\a.png\n")
     elif layout == "beir":
         source = files.beir(tmp_path / "corpus", {}, {"q": "q"}, train=[("q", "a", 1)])
         files.jsonl(source / "corpus.jsonl", [{"_id": "a", "image": "pages/a.png"}])
@@ -90,6 +90,15 @@ def test_image_files_are_read_and_count_in_the_digest(tmp_path, layout):
         assert contents(source) == [("", data)]
         digests.add(source_digest(source))
     assert len(digests) == 2
+
+
+def test_a_stored_image_wins_over_an_answer_and_a_mere_file_name_does_not(tmp_path):
+    asked = {"query": "q", "answer": "42"}
+    assert contents(files.parquet(tmp_path / "a.parquet", [asked | {"image": CELLS[0]}])) == [
+        ("", PICTURES[0])
+    ]
+    named = read_training_set(files.jsonl(tmp_path / "b.jsonl", [asked | {"image": "icon.png"}]))
+    assert list(named.passages.values()) == ["42"]
 
 
 def url(data):

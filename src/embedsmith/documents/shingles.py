@@ -12,7 +12,7 @@ RUN = 5
 
 _MIXER = 0x9E3779B97F4A7C15
 _POWERS = np.array([pow(_MIXER, power, 1 << 64) for power in range(1, RUN + 1)], np.uint64)
-_SORTED_AT_ONCE = 1 << 23
+_SORTED_AT_ONCE = 1 << 21
 
 
 def shingles(words: Sequence[str]) -> np.ndarray:

@@ -90,7 +90,7 @@ class KnownPositives(Lazy[Answers]):
             question_numbers(training_set.questions),
             column(training_set.questions, "positives"),
         )
-        first, later = array("q"), defaultdict(list)
+        first, later = array("q"), defaultdict[int, list[int]](list)
         for row, number in enumerate(numbers):
             (first if number == len(first) else later[number]).append(row)
 

@@ -6,8 +6,9 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from embedsmith.errors import UserError
 from embedsmith.formats.tables import read_rows
@@ -22,7 +23,8 @@ MAX_IMAGE_PIXELS = 40_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 
 
-class ImageFile(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class ImageFile:
     """Reads an image that has a file of its own."""
 
     path: Path

@@ -13,7 +13,7 @@ from typing import Any
 from embedsmith.errors import UserError
 from embedsmith.formats.corpora import Corpus
 from embedsmith.formats.examples import Dataset, Example, Reference, ids, rejected
-from embedsmith.formats.images import as_data_url, is_address, passage_from
+from embedsmith.formats.images import as_data_url, passage_from
 from embedsmith.formats.spool import PassageSpool
 from embedsmith.formats.tables import Row, as_text, read_rows, write_jsonl
 from embedsmith.records import ImagePassage, content_id
@@ -42,8 +42,11 @@ def read_inline(path: Path) -> Dataset:
         if corpus_id not in dataset.corpora:
             dataset.corpora[corpus_id] = Corpus(corpus_id, spools[corpus_id])
         positive = next((name for name in _POSITIVE if name in row.values), None)
-        if row.get("image") and positive in (None, "answer") and not is_address(row.get("image")):
-            positive = "image"  # a table of questions about images, where an answer is no passage
+        # Tables of questions about images store them as bytes, beside an answer that is no passage.
+        if row.get("image") and (
+            not positive or (positive == "answer" and not isinstance(row.get("image"), str))
+        ):
+            positive = "image"
             row.values[positive] = {"image": row.values[positive]}
         if positive is None:
             raise UserError(

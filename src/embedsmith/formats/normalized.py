@@ -219,10 +219,10 @@ class _Strings(Lazy[str]):
 
 class _References(Lazy[list[str]]):
     def __init__(self, column: Any) -> None:
-        self._ends = ends = column.offsets.to_numpy()
+        self._ends = ends = column.offsets.to_pylist()
         self._ids = ids = _Strings(column.values.field("id")) if len(column.values) else []
-        super().__init__(lambda row: list(ids[ends[row] : ends[row + 1]]), range(len(column)))
+        super().__init__(lambda row: [ids[at] for at in range(ends[row], ends[row + 1])], range(len(column)))
 
     def __iter__(self) -> Iterator[list[str]]:
         ids = list(self._ids)
-        return (ids[start:end] for start, end in pairwise(self._ends.tolist()))
+        return (ids[start:end] for start, end in pairwise(self._ends))

@@ -73,7 +73,7 @@ class SdgConfig(StageSettings):
     multi_doc_manifest: LocalPath | None = None
     """A JSON or YAML list of bundles, each a list of paths in the corpus."""
 
-    num_cutouts: NonNegativeInt = 16000
+    num_cutouts: NonNegativeInt = 40_000
     """How many queries to cut from the text when no LLM is named."""
 
     qa_generation_model: str | None = None

@@ -44,7 +44,7 @@ class MineConfig(LoadSettings, SpecSettings):
     hard_neg_margin_type: Literal["perc", "abs"] = "perc"
     """How hard_neg_margin is read."""
     approximate_search: bool | None = None
-    """Look for negatives in a faiss index, which misses a few of the nearest. Default: on a CPU, from 50,000
+    """Look for negatives in a faiss index, which may miss some of the nearest. Default: on a CPU, from 50,000
     questions and 200,000 passages."""
     use_negatives_from_file: bool = False
     """Keep the input's negatives, ahead of the mined ones."""

@@ -153,7 +153,7 @@ def add_negatives(
     if approximate is None and (approximate := device.type == "cpu" and pays(len(examples), len(keys))):
         log.info("Searching an approximate index, at this size. approximate_search=false searches exactly.")
     share = nearest_allowed(
-        queries[mine], passages, rule.count, banned[mine], ceilings, among, device, approximate
+        queries[mine], passages, rule.count, banned[mine], ceilings, among, device, bool(approximate)
     )
 
     found = short = 0

@@ -86,7 +86,7 @@ class PrepConfig(StageSettings, LoadSettings, SpecSettings):
     hard_neg_margin: NonNegativeFloat | None = 0.95
     """The share of the weakest positive's score that a negative may reach. null turns the margin off."""
     approximate_search: bool | None = None
-    """Look for negatives in a faiss index, which misses a few of the nearest. Default: on a CPU, from 50,000
+    """Look for negatives in a faiss index, which may miss some of the nearest. Default: on a CPU, from 50,000
     questions and 200,000 passages."""
     mining_batch_size: PositiveInt = 128
     """Accepted and ignored: the search chooses its own blocks."""

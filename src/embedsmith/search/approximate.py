@@ -14,7 +14,7 @@ _ROWS_AT_ONCE = 1 << 15
 
 
 def pays(queries: int, passages: int) -> bool:
-    """On a CPU. Building the index costs as much as some 15,000 exact queries."""
+    """On a CPU. Building the index takes as many dot products as some 10,000 exact queries."""
     return queries >= _FEWEST_QUERIES and passages >= _FEWEST_PASSAGES
 
 
