@@ -146,7 +146,8 @@ def group_losses(
             projected = linear(ours, *projection)
             cosine = cosine_distance(projected, theirs) * (summed if losses.cosine_reduction == "sum" else 1)
             pair = map(normalize, (projected, theirs)) if losses.mse_normalize else (projected, theirs)
-            factor = {"mean": 1 / theirs.shape[1], "sum": summed, "batchmean": 1}[losses.mse_reduction]
+            factor: Tensor | float = summed if losses.mse_reduction == "sum" else 1
+            factor = factor / theirs.shape[1] if losses.mse_reduction == "mean" else factor
             result = (
                 result + losses.cosine_weight * cosine + losses.mse_weight * factor * squared_distance(*pair)
             )
