@@ -99,14 +99,18 @@ def make_model(folder, family="bert", classifier=False, **changes):
 
 
 def make_two_towers(base_folder, folder):
-    """Save a model with other weights for its queries, and return the queries' and the passages' model."""
+    """Save a model with other weights and a Dense layer for its queries. Returns the two towers."""
     import torch
 
     from embedsmith.models.embedder import Embedder
+    from embedsmith.models.network import Dense
+    from embedsmith.models.spec import DenseSpec
     from embedsmith.models.towers import save_two_towers
 
     tuned, base = (Embedder.load(base_folder, "cpu", query_prefix="find: ") for _ in range(2))
     torch.manual_seed(0)
+    tuned.network.spec = tuned.spec.changed(dense=(DenseSpec(32, 32, bias=False),))
+    tuned.network.dense.append(Dense(tuned.spec.dense[0]))
     with torch.no_grad():
         for weight in tuned.network.parameters():
             weight.add_(torch.randn_like(weight), alpha=0.03)

@@ -63,6 +63,18 @@ def test_pages_that_were_never_seen_are_found(root):
     assert results["finetuned"]["Recall"]["Recall@1"] >= 0.7
 
 
+@pytest.mark.parametrize("family", ["llava", "clip"])
+def test_adapters_train_with_recomputed_activations_and_are_merged(root, tmp_path, family):
+    base = tiny_images.make_model(tmp_path / "base", family)
+    values = {"lora_dim": 2, "activation_checkpointing": True, "max_steps": 2, "learning_rate": 1e-2}
+    data = {"train_data_path": root / "rows.jsonl", "keep_best": False}
+    embed.finetune(artifact_root=tmp_path, base_model=base, device="cpu", **data, **values)
+    before, after = (
+        Embedder.load(each, "cpu").encode_passages([page(["moon"])]) for each in (base, tmp_path)
+    )
+    assert np.abs(after - before).max() > 1e-3
+
+
 def test_mining_finds_pages_that_share_words(root):
     output = root / "mined" / "mined.json"
     paths = {"train_qa_file_path": str(root / "rows.jsonl"), "train_file_output_path": output}

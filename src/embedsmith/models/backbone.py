@@ -68,8 +68,9 @@ def load_backbone(
             f"{folder} has no trained scoring head. Name a cross-encoder, or train this model as one."
         )
     _set_causality(model, spec.is_causal)
-    if hasattr(model.config, "use_cache"):
-        model.config.use_cache = False
+    for part in (model.config, model.config.get_text_config()):
+        if hasattr(part, "use_cache"):
+            part.use_cache = False
     return model.eval()
 
 

@@ -61,15 +61,16 @@ class Embedder(TextModel):
 
 
 class TwoTowers(Embedder):
-    """Other weights for queries than for passages. `network` is the passages'."""
+    """Other weights and Dense layers for queries than for passages. `network` is the passages'."""
 
     def __init__(self, query: Embedder, passage: Embedder, folder: Path) -> None:
         super().__init__(passage.network, passage.tokenizer, folder)
         self._towers = {"query": query, "passage": passage}
-        if (
-            len({(each.spec, each.dimension, each.tokenizer.backend.to_str()) for each in (query, passage)})
-            > 1
-        ):
+        inputs = {
+            (each.spec.changed(dense=()), each.dimension, each.tokenizer.backend.to_str())
+            for each in (query, passage)
+        }
+        if len(inputs) > 1:
             raise UserError(
                 f"The two models in {folder} differ in their tokenizer, settings or vector size. "
                 "Name one of its subfolders."

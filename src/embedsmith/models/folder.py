@@ -94,7 +94,7 @@ def read_spec(folder: Path, kind: Kind | None = None) -> ModelSpec:
 
 
 def _nemotron_inputs(processor: dict[str, Any], limit: int) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for role in ("query", "passage"):
         prefix = processor.get(f"{role}_prefix", f"{role}:")
         values[f"{role}_prefix"] = f"{prefix} " if prefix else ""

@@ -84,6 +84,10 @@ class Images:
             size["longest_edge"] = self._spec.image_longest_edge
         return processor
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Images":
+        """Copies of a network share this, as it holds no weights."""
+        return self
+
     def identity(self) -> list[Any]:
         return [self._files, *(getattr(self._spec, key) for key in IMAGE_FIELDS)]
 
@@ -93,7 +97,7 @@ class Images:
 
     def tokens(self, passage: ImagePassage, before: str, after: str, cutter: Tokenizer) -> Tokens:
         image_id = next(self._config[key] for key in _TOKEN_KEYS if self._config.get(key) is not None)
-        encoding = cutter.encode(before + cutter.id_to_token(image_id) + self._after_image(after))
+        encoding = cutter.encode(f"{before}{cutter.id_to_token(image_id)}{self._after_image(after)}")
         ids = np.array(encoding.ids, np.int32)
         if image_id not in ids:
             raise UserError("The prefix leaves no room for an image. Raise passage_max_length.")

@@ -160,7 +160,7 @@ def tokens_that_fit(model: TextModel, checkpointing: bool, sharded: bool) -> int
         per_layer = 4 * (12 * network.width + 3 * inner)
     per_token = 2 * per_layer + layers * 4 * network.width if checkpointing else layers * per_layer
     if network.images:  # a vision tower has about four patches for each token, and keeps all its activations
-        vision = network.model.config.vision_config
+        vision = getattr(network.model.config, "vision_config", None)
         depth = getattr(vision, "num_hidden_layers", None) or getattr(vision, "depth", layers)
         per_token += 4 * depth * per_layer * min(1, getattr(vision, "hidden_size", 1280) / network.width)
     return min(distributed.gather(max(512, int(room / per_token))))
