@@ -5,7 +5,8 @@ BIN := .venv/bin
 
 demo: install
 	$(BIN)/python examples/python_topics.py output/demo-docs
-	$(BIN)/embedsmith run output/demo-docs -o output/demo
+	$(BIN)/embedsmith run output/demo-docs -o output/demo \
+		base_model=sentence-transformers/all-MiniLM-L6-v2 num_cutouts=12000
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -19,7 +20,8 @@ lint: install
 # Checks and times the GPU paths offline, with the Python that the machine already has.
 gpu: export PYTHONPATH := src
 gpu:
-	$(PYTHON) -m pytest -q tests/models/test_engine.py tests/train/test_devices.py tests/search/test_dense.py
+	$(PYTHON) -m pytest -q tests/models/test_engine.py tests/train/test_devices.py tests/search/test_dense.py \
+		tests/models/test_images.py tests/search/test_late.py
 	$(PYTHON) benchmarks/engine.py --random minilm llama-1b
 	$(PYTHON) benchmarks/mining.py search
 

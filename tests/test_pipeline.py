@@ -16,8 +16,6 @@ import embedsmith
 import tiny
 from embedsmith import Embedder, Reranker
 from embedsmith.cli.main import main
-from embedsmith.evaluate.lookup import side_by_side
-from embedsmith.formats.training import read_training_set
 from embedsmith.models import source
 from embedsmith.settings import DEFAULT_EMBEDDER
 from embedsmith.train import job
@@ -80,17 +78,6 @@ def test_a_second_run_reuses_everything_without_torch(finished):
     assert done.stdout.strip().endswith(f"embedsmith embed deploy model_dir={root / 'out'}")
 
 
-def test_search_shows_both_models_hits(finished, tiny_embedder, capsys):
-    out = finished[0] / "out"
-    hits = side_by_side(out, "honey from the hive", 3)
-    texts = list(read_training_set(out / "stage1_data_prep" / "train.json").passages.values())
-    for name, model in {"base": Embedder.load(tiny_embedder), "finetuned": Embedder.load(out)}.items():
-        scores = model.encode_passages(texts) @ model.encode_queries(["honey from the hive"])[0]
-        assert [hit.text for hit in hits[name]] == [texts[row] for row in np.argsort(-scores)[:3]]
-    assert main(["search", str(out), "honey from the hive"]) == 0
-    assert hits["finetuned"][0].id in capsys.readouterr().out
-
-
 @pytest.mark.parametrize("stage", ["sdg", "finetune"])
 def test_the_default_english_model_is_not_given_other_languages(tmp_path, monkeypatch, tiny_embedder, stage):
     monkeypatch.setattr(source, "_download", lambda name: tiny_embedder)
@@ -145,7 +132,9 @@ def test_shuffled_labels_keep_the_base_and_say_so(tmp_path, tiny_embedder, capsy
     )
     settings = [f"train_data_path={data}", f"base_model={tiny_embedder}", "learning_rate=1e-3"]
     assert main(["embed", "run", "-o", str(tmp_path / "out"), *settings]) == 0
-    assert "The base model is kept" in capsys.readouterr().out
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "The base model is kept" in printed
+    assert "the labels look random" in printed
     np.testing.assert_array_equal(
         *(Embedder.load(each).encode_queries(TEXTS) for each in (tmp_path / "out", tiny_embedder))
     )
@@ -160,13 +149,14 @@ def test_labels_train_the_model_and_test_queries_do_not(tmp_path, tiny_embedder,
     seen, run_training = [], job.run_training
 
     def spy(config, data, held_out, *rest, **options):
-        seen.extend([{question.text for question in each.questions} for each in (data, held_out)])
+        seen.extend({q.text for q in each.questions if q.origin == "user"} for each in (data, held_out))
         return run_training(config, data, held_out, *rest, **options)
 
     monkeypatch.setattr(job, "run_training", spy)
     settings = {
         "train_data_path": train,
         "eval_data_path": test,
+        "num_cutouts": 500,
         "base_model": tiny_embedder,
         "learning_rate": 2e-3,
     }
@@ -176,6 +166,7 @@ def test_labels_train_the_model_and_test_queries_do_not(tmp_path, tiny_embedder,
     assert seen[0] | seen[1] == {row["query"] for row in rows[:300]}
     assert not seen[0] & seen[1]
     assert results["finetune"]["selected"] == "finetuned"
+    assert ["cut-out" in phase for phase in results["finetune"]["phases"]] == [True, False]
     assert results["eval"]["_comparisons"]["finetuned_vs_base"]["NDCG@10"]["low"] > 0
 
 

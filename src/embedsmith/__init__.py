@@ -7,13 +7,30 @@ from embedsmith.errors import UserError
 from embedsmith.version import __version__
 
 if TYPE_CHECKING:
+    from embedsmith.evaluate.lookup import Search
     from embedsmith.models.embedder import Embedder
     from embedsmith.models.reranker import Reranker
     from embedsmith.pipeline import embed, rerank, run
+    from embedsmith.records import ImagePassage
 
-__all__ = ["Embedder", "Reranker", "UserError", "__version__", "embed", "rerank", "run"]
+__all__ = [
+    "Embedder",
+    "ImagePassage",
+    "Reranker",
+    "Search",
+    "UserError",
+    "__version__",
+    "embed",
+    "rerank",
+    "run",
+]
 
-_HOMES = {"Embedder": "models.embedder", "Reranker": "models.reranker"}
+_HOMES = {
+    "Embedder": "models.embedder",
+    "ImagePassage": "records",
+    "Reranker": "models.reranker",
+    "Search": "evaluate.lookup",
+}
 
 
 def __getattr__(name: str) -> Any:

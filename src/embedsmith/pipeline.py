@@ -16,6 +16,7 @@ from embedsmith.layout import Layout
 from embedsmith.models.source import resolve_model
 from embedsmith.models.spec import Kind
 from embedsmith.nemo import nemotron
+from embedsmith.report.history import record_settings
 from embedsmith.settings import Settings, merged, read_config
 
 log = logging.getLogger(__name__)
@@ -115,11 +116,15 @@ class Recipe:
                 }
                 values[stage] = merged(values[stage], merged(shared, layer.get(stage) or {}))
         if chained:
-            _chain(values)
+            _chain(values, self.kind)
         configs = {}
         for stage, chosen in values.items():
             fixed = {"kind": self.kind} if "kind" in settings_class(stage).model_fields else {}
             configs[stage] = settings_class(stage).of(nemotron.translate(stage, chosen | fixed))
+        if {"prep", "finetune"} <= configs.keys() and "keep_cutouts" not in values["prep"]:
+            # Beside labels, cut-out queries serve our own batches and a teacher, but not NVIDIA's recipe.
+            wanted = configs["finetune"].distils or not configs["finetune"].grouped
+            configs["prep"] = configs["prep"].model_copy(update={"keep_cutouts": wanted})
         return configs
 
     def execute(self, configs: Mapping[str, Any]) -> dict[str, Summary]:
@@ -137,7 +142,7 @@ class Recipe:
             for stage, config in configs.items():
                 function: Callable[..., Summary] = getattr(_module(stage), STAGES[stage][2])
                 if stage == "finetune" and "export" in configs and configs["export"].enabled:
-                    function = partial(function, before_training=partial(_check_exportable, config))
+                    function = partial(function, before_training=_check_exportable)
                 if stage == "deploy":
                     stack.close()
                 if len(configs) > 1:
@@ -145,6 +150,8 @@ class Recipe:
                 results[stage] = function(config)
                 if stage == "sdg" and (config.preview or config.dry_run):
                     break
+                if distributed.rank() == 0:
+                    record_settings(stage, config)
         return results
 
     def _for_a_run(self, layer: Mapping[str, Any], stages: Sequence[str]) -> dict[str, Any]:
@@ -207,10 +214,10 @@ def _check_keys(values: Mapping[str, Any], stages: Sequence[str], where: str = "
             raise UserError(f"Unknown setting '{key}'{where}.{hint}")
 
 
-def _chain(values: dict[str, dict[str, Any]]) -> None:
+def _chain(values: dict[str, dict[str, Any]], kind: Kind) -> None:
     """Point each stage at the one before it, wherever that was told to write."""
 
-    def default(stage: str, key: str, value: Path) -> None:
+    def default(stage: str, key: str, value: Path | str) -> None:
         if stage in values:
             values[stage].setdefault(key, value)
 
@@ -219,6 +226,10 @@ def _chain(values: dict[str, dict[str, Any]]) -> None:
     if has_data and "sdg" in values and not values["sdg"].get("corpus_dir"):
         del values["sdg"]
         prep.setdefault("sdg_input_path", None)
+    if candidates := values.get("finetune", {}).get("base_candidates"):
+        values.get("eval", {}).pop("base_model", None)  # it is the one that finetune chooses
+        for stage in ("sdg", "prep") if kind == "embedder" and isinstance(candidates, list) else ():
+            default(stage, "base_model", candidates[0])
     if folder := values.get("sdg", {}).get("output_dir"):
         default("prep", "sdg_input_path", folder)
     if folder := prep.get("output_dir"):
@@ -238,7 +249,8 @@ def _prepare_run(configs: Mapping[str, Any], stack: ExitStack) -> None:
         if hasattr(config, "output"):
             config.output.check_writable()
     if "finetune" in configs:
-        resolve_model(configs["finetune"].model)
+        for name in filter(None, [*configs["finetune"].bases, configs["finetune"].teacher_model]):
+            resolve_model(name)
     stack.enter_context(exclusive(root, "run"))
 
 

@@ -1,5 +1,6 @@
 """Typed settings, and the YAML files and `key=value` words that fill them."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,11 +10,19 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveFloat, Posit
 from embedsmith.errors import UserError, did_you_mean
 from embedsmith.layout import Layout
 
-DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_EMBEDDER = "ibm-granite/granite-embedding-small-english-r2"
+GPU_EMBEDDER = "ibm-granite/granite-embedding-english-r2"  # the same tokenizer, so the same chunks
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 DEFAULT_MODELS = {"embedder": DEFAULT_EMBEDDER, "reranker": DEFAULT_RERANKER}
 
 LocalPath = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+def default_model(kind: str, device: str | None) -> str:
+    """The model that is tuned when none is named. NVIDIA's driver tells of a GPU without loading torch."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and Path("/dev/nvidiactl").exists()
+    on_gpu = device.startswith("cuda") if device else visible
+    return GPU_EMBEDDER if kind == "embedder" and on_gpu else DEFAULT_MODELS[kind]
 
 
 class Settings(BaseModel):

@@ -18,6 +18,7 @@ import tiny
 from embedsmith import Embedder
 from embedsmith.cli.main import main
 from embedsmith.nemo.automodel import read_train_config
+from embedsmith.train.batch import Phase, Plan
 from embedsmith.train.distill.by_losses import Sides, group_losses, neighbours, new_projection
 from embedsmith.train.distill.config import Losses
 from embedsmith.train.recipe import schedule
@@ -137,7 +138,8 @@ def test_the_schedule_equals_automodels(style, section, tmp_path):
     from nemo_automodel.components.optim.optimizer import LRSchedulerConfig
 
     values = automodel.config() | {"lr_scheduler": section | {"lr_decay_style": style}}
-    ours = schedule(read_train_config(automodel.write(tmp_path / "config.yaml", values)), None, 50)
+    plan = Plan(Phase("", 2, 25, list))
+    ours = schedule(read_train_config(automodel.write(tmp_path / "config.yaml", values)), None, plan, 50)
     optimizer = torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))], lr=2e-3)
     run = SimpleNamespace(epoch_len=25, num_epochs=2, max_steps=50)
     (theirs,) = LRSchedulerConfig(**values["lr_scheduler"]).build(optimizer, run)

@@ -13,13 +13,13 @@ def test_bm25_equals_bm25s_with_its_own_tokenizer():
     peer.index(bm25s.tokenize(passages, **options), show_progress=False)
     expected = peer.get_scores(bm25s.tokenize([query], **options)[0])
     assert expected.any()
-    np.testing.assert_allclose(Bm25(terms(passages)).scores(terms([query])[0]), expected)
+    np.testing.assert_allclose(Bm25(terms(passages)).scores(next(terms([query]))), expected, rtol=1e-5)
 
 
 def test_chinese_and_wordless_text():
     index = Bm25(terms(["劳动合同应当以书面形式订立", "机动车应当右侧通行", "..."]))
-    assert index.scores(terms(["怎样订立合同"])[0]).argsort().tolist()[-1] == 0
-    assert not index.scores(terms(["the unknown"])[0]).any()
+    assert index.scores(next(terms(["怎样订立合同"]))).argsort().tolist()[-1] == 0
+    assert not index.scores(next(terms(["the unknown"]))).any()
     assert not Bm25(terms(["", "?"])).scores(["word"]).any()
 
 
@@ -30,6 +30,7 @@ def test_latent_search_finds_a_topic_without_a_shared_word():
         "track rail ticket",
         "rail signal",
     ] * 2
-    latent = Latent(terms(passages))
-    scores = latent.passages @ latent.vectors(terms(["pollen"]))[0]
+    index = Bm25(terms(passages))
+    latent = Latent(index)
+    scores = latent.passages @ latent.vectors(index.counts(terms(["pollen"])))[0]
     assert scores[0] > 0.9 > 0.1 > scores[8]

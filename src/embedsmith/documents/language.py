@@ -8,6 +8,7 @@ from typing import Any
 from embedsmith.documents.document import Document
 from embedsmith.documents.repeats import words_of
 from embedsmith.errors import UserError
+from embedsmith.records import text_of
 
 _NAMES = {
     "ar": "Arabic", "bg": "Bulgarian", "bn": "Bengali", "ca": "Catalan", "cs": "Czech", "da": "Danish",
@@ -48,14 +49,14 @@ def language_of(document: Document) -> str | None:
 
 def require_english(texts: Sequence[str]) -> None:
     """Stop a default model, which knows only English, from being tuned on mostly other languages."""
-    sample = texts[:: max(1, len(texts) // 100)]
+    sample = [text for text in map(text_of, texts[:: max(1, len(texts) // 100)]) if text.strip()]
     guesses = [_identifier().classify(text[:1000]) for text in sample]
     others = Counter(code for code, probability in guesses if probability >= 0.9 and code != "en")
     if others.total() > len(sample) / 2:
         raise UserError(
             f"The documents are mostly in {name_of(others.most_common(1)[0][0])}, and the default "
             "models know only English. Set base_model (for a reranker, retrieval_model too) to one "
-            "such as sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
+            "such as ibm-granite/granite-embedding-97m-multilingual-r2."
         )
 
 

@@ -14,6 +14,7 @@ _TITLE_SHARE = 0.15
 _SPANS = {"sentence": (8, 22), "phrase": (3, 8)}
 _SPAN_SHARES = (0.65, 0.35)
 _MOST_FOR_A_PASSAGE = 24
+_READ_AT_ONCE = 2000  # characters
 
 
 def cut_queries(passages: Sequence[tuple[str, str]], total: int, seed: int) -> list[tuple[int, str, str]]:
@@ -41,8 +42,9 @@ def cut_queries(passages: Sequence[tuple[str, str]], total: int, seed: int) -> l
 
 
 def _span(body: str, fewest: int, most: int, rng: random.Random) -> str:
-    # Further on, a long passage is cut off before the model reads it.
-    sentences = _SENTENCE_END.split(body[:2000])
+    start = rng.randrange(len(body) - _READ_AT_ONCE) if len(body) > 2 * _READ_AT_ONCE else 0
+    sentences = _SENTENCE_END.split(body[start : start + _READ_AT_ONCE])
+    sentences = sentences[bool(start) :] or sentences  # the first began before `start`
     sentence = rng.choices(sentences, [len(sentence) + 1 for sentence in sentences])[0]
     words = list(_WORD.finditer(sentence))
     if len(words) < 3:

@@ -41,7 +41,9 @@ def given(config: Settings) -> dict[str, Any]:
 def record_settings(stage: str, config: StageSettings) -> None:
     """Note what a stage that has just finished was given, for the report's commands."""
     if stage in _EARLIER_STAGES and (root := config.artifact_root).is_dir():
-        write_json(_settings_path(root, stage), {"version": FORMAT_VERSION, "settings": given(config)})
+        path, record = _settings_path(root, stage), {"version": FORMAT_VERSION, "settings": given(config)}
+        if read_json(path) != record:
+            write_json(path, record)
 
 
 def read_history(root: Path, finetune: Summary) -> History:

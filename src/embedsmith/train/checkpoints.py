@@ -31,7 +31,7 @@ class Checkpoints:
     def open(self, restore_from: str | None, replace: bool) -> Path | None:
         """Claim the folder and return the checkpoint to go on from. `replace` drops another run of ours."""
         owner = read_json(self._marker).get("run")
-        foreign = [path for path in self.folder.glob("epoch_*_step_*") if path not in self._saved()]
+        foreign = [path for path in self.folder.glob("epoch_*_step_*") if path not in self.saved()]
         foreign += [
             path for name in (*_LOGS, *_POINTERS) if not owner and (path := self.folder / name).exists()
         ]
@@ -39,7 +39,7 @@ class Checkpoints:
             raise UserError(f"{foreign[0]} was not written by embedsmith. Choose another checkpoint_dir.")
         start = None
         if restore_from and restore_from.upper() == "LATEST":
-            restore_from = "LATEST" if self._saved() else None  # so that one command both starts and resumes
+            restore_from = "LATEST" if self.saved() else None  # so that one command both starts and resumes
             if not restore_from:
                 log.warning("%s holds no checkpoint to restore, so training starts afresh.", self.folder)
         if restore_from:
@@ -50,16 +50,16 @@ class Checkpoints:
                 )
         elif owner == self.run:
             start = next(
-                (path for path in reversed(self._saved()) if progress_of(path)["run"] == self.run), None
+                (path for path in reversed(self.saved()) if progress_of(path)["run"] == self.run), None
             )
-        elif self._saved() and not replace:
+        elif self.saved() and not replace:
             raise UserError(
                 f"{self.folder} holds a run with another model, data or settings. Choose another "
                 "checkpoint_dir, set restore_from=LATEST to go on from it anyway, or overwrite=true to "
                 "delete it."
             )
         if start is None:
-            for path in self._saved():
+            for path in self.saved():
                 self._delete(path)
             for name in _POINTERS:
                 self._clear_pointer(name)
@@ -81,13 +81,13 @@ class Checkpoints:
             if path.exists():
                 self._delete(path)
         self._point("LATEST", path)
-        scored = {each: read_json(each / "losses.json").get("val_loss") for each in self._saved()}
+        scored = {each: read_json(each / "losses.json").get("val_loss") for each in self.saved()}
         best = min(
             (each for each in scored if scored[each] is not None), key=scored.__getitem__, default=None
         )
         if best:
             self._point("LOWEST_VAL", best)
-        for old in self._saved()[: -self.keep] if self.keep else ():
+        for old in self.saved()[: -self.keep] if self.keep else ():
             if old not in (path, best):
                 self._delete(old)
         log.info("Saved %s", path)
@@ -102,7 +102,7 @@ class Checkpoints:
         lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
         return [json.loads(line) for line in lines if line.endswith("\n")]  # a kill can leave half a line
 
-    def _saved(self) -> list[Path]:
+    def saved(self) -> list[Path]:
         """Our checkpoints, oldest first."""
         ours = [path.parent for path in self.folder.glob("epoch_*_step_*/progress.json")]
         return sorted(
@@ -110,8 +110,8 @@ class Checkpoints:
         )
 
     def _named(self, name: str) -> Path:
-        if name == "LATEST" and self._saved() and not follow_pointers(self.folder / name).exists():
-            return self._saved()[-1]
+        if name == "LATEST" and self.saved() and not follow_pointers(self.folder / name).exists():
+            return self.saved()[-1]
         for path in map(follow_pointers, (self.folder / name, Path(name).expanduser())):
             if (path / STATE_FILE).is_file():
                 inside = path.resolve().parent == self.folder.resolve()

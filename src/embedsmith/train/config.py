@@ -7,18 +7,19 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from embedsmith.models.spec import IMAGE_FIELDS
 from embedsmith.settings import (
-    DEFAULT_MODELS,
     LoadSettings,
     LocalPath,
     PairSettings,
     Settings,
     SpecSettings,
     StageSettings,
+    default_model,
 )
 from embedsmith.train.distill.config import DistillSettings, TokenizerOptions
 
 # These count in a run's fingerprint only when they are set, so that older checkpoints still resume.
-_ADDED_LATER = {"matryoshka_dims", "frozen_modules", *IMAGE_FIELDS, *DistillSettings.model_fields}
+_ADDED_LATER = {"matryoshka_dims", "frozen_modules", "keep_index", "word_weight"}
+_ADDED_LATER |= {*IMAGE_FIELDS, *DistillSettings.model_fields}
 
 
 class Source(Settings):
@@ -33,7 +34,8 @@ class TrainConfig(DistillSettings, StageSettings, LoadSettings, SpecSettings, Pa
     kind: Literal["embedder", "reranker"] = "embedder"
     """What is trained. The embed and rerank commands set it."""
     base_model: str | None = None
-    """The model to start from: a Hub name, a model folder, a run's folder or a checkpoint."""
+    """The model to start from: a Hub name, a model folder, a run's folder or a checkpoint. Default for an
+    embedder: granite-embedding-small-english-r2, or granite-embedding-english-r2 on a GPU."""
     tokenizer: str | None = None
     """Take the tokenizer from this model instead."""
     tokenizer_options: TokenizerOptions | None = None
@@ -65,6 +67,11 @@ class TrainConfig(DistillSettings, StageSettings, LoadSettings, SpecSettings, Pa
     """Positives in a batch by passage. Default: 24, rising to 252 for large sets."""
     negatives_per_batch: NonNegativeInt | None = None
     """Listed negatives that join a batch by passage. Default: a sixth of its positives."""
+    keep_index: bool = False
+    """Tune only the query side, so that passage vectors stored with the base model stay valid."""
+    word_weight: NonNegativeFloat | None = None
+    """What matching words count for in the teacher of cut-out queries. 0 turns that teacher off. Default: 1
+    for prose, 0 for source code."""
     cutouts_per_step: PositiveInt = 128
     """Cut-out queries in each step of training without labels."""
     global_batch_size: PositiveInt | None = None
@@ -185,6 +192,11 @@ class TrainConfig(DistillSettings, StageSettings, LoadSettings, SpecSettings, Pa
             raise ValueError("prompt_template, rerank_max_length and score_temperature are for rerankers")
         if self.kind == "reranker" and (self.distils or self.matryoshka_dims):
             raise ValueError("A teacher and matryoshka_dims are for embedders")
+        if self.keep_index and (self.grouped or self.distils or self.matryoshka_dims):
+            raise ValueError(
+                "keep_index trains an embedder's queries against the whole index. It cannot be combined with "
+                "groups, a teacher model or matryoshka_dims"
+            )
         if self.distill_losses and self.batching == "passages":
             raise ValueError("AutoModel's distillation losses need fixed groups. Remove batching")
         shares = self.in_batch_negatives or self.distill_losses
@@ -200,7 +212,7 @@ class TrainConfig(DistillSettings, StageSettings, LoadSettings, SpecSettings, Pa
 
     @property
     def model(self) -> str:
-        return self.base_model or DEFAULT_MODELS[self.kind]
+        return self.base_model or default_model(self.kind, self.device)
 
     @property
     def grouped(self) -> bool:

@@ -24,7 +24,7 @@ from embedsmith.models.reranker import Reranker
 from embedsmith.progress import duration
 from embedsmith.records import TrainingSet
 from embedsmith.search.vectors import VectorCache
-from embedsmith.train import lora, recipe
+from embedsmith.train import head, lora, recipe
 from embedsmith.train.batch import Phase, Plan
 from embedsmith.train.checkpoints import STATE_FILE, Checkpoints, progress_of
 from embedsmith.train.config import TrainConfig
@@ -83,6 +83,7 @@ def run_training(
         snapshot = None
         if distributed.rank() == 0 and config.save_checkpoints:
             twin = load_model(config, device="cpu")
+            head.match(twin.network, model.network)
             snapshot = Snapshot(twin, _add_adapter(config, twin))
         network = model.network
         for block in network.blocks() if config.activation_checkpointing else ():
@@ -118,7 +119,7 @@ def run_training(
         )
         stop_signal = signal.Signals[config.preemption_signal] if config.preemption_signal else None
         with closing(monitor):
-            rates = recipe.schedule(config, model, total)
+            rates = recipe.schedule(config, model, plan, total)
             finished = fit(
                 runner, optimizer, plan, steps, rates, monitor, seed=config.seed, stop_signal=stop_signal
             )

@@ -1,14 +1,21 @@
 """From settings, data and a model to the plan and the learning rates: every default that depends on them."""
 
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import accumulate
 
 from embedsmith import distributed
+from embedsmith.errors import UserError
+from embedsmith.lazy import Keyed, pick
 from embedsmith.models.embedder import Embedder
 from embedsmith.models.model import TextModel
-from embedsmith.records import TrainingSet
+from embedsmith.records import TrainingSet, column, texts_of
 from embedsmith.search.vectors import VectorCache
-from embedsmith.train.batch import Plan
+from embedsmith.train import head
+from embedsmith.train.batch import Phase, Plan
 from embedsmith.train.by_group import Grouping, by_group
+from embedsmith.train.by_index import MOST_PASSAGES, asked_first, by_index, labelled_ranking
 from embedsmith.train.by_passage import by_passage
 from embedsmith.train.config import TrainConfig
 from embedsmith.train.examples import Examples
@@ -21,55 +28,130 @@ _SMALL_WIDTH = 768
 def training_plan(
     config: TrainConfig, data: TrainingSet, model: TextModel, tokens: int, cache: VectorCache
 ) -> Plan:
-    """Cut-out queries first, under a teacher, then the questions with labels. `model` is still the base."""
-    examples = _examples(config, data, model)
-    cutouts = [row for row, question in enumerate(data.questions) if question.origin == "cutout"]
-    labelled = [row for row, question in enumerate(data.questions) if question.origin != "cutout"]
-    epochs = config.num_epochs or (3 if config.kind == "embedder" else 1)
-    phases = []
-    if cutouts and isinstance(model, Embedder):
-        from embedsmith.train.by_teacher import Teacher, by_teacher
+    """Cut-out queries first, under a teacher, then the questions with labels.
 
-        passages, queries = list(data.passages.values()), [data.questions[row].text for row in cutouts]
-        vectors = cache.encode(model, passages, "passage"), cache.encode(model, queries, "query")
-        teacher = Teacher(passages, queries, *vectors, model.network.device)
-        phases.append(
-            by_teacher(examples, cutouts, teacher, queries_per_step=config.cutouts_per_step, seed=config.seed)
+    `model` comes as the base. Cut-out queries add a layer to it, after which `cache` must not see it again.
+    """
+    examples, origins = examples_of(config, data, model), list(column(data.questions, "origin"))
+    cutouts = [row for row, origin in enumerate(origins) if origin == "cutout"]
+    labelled = [row for row, origin in enumerate(origins) if origin != "cutout"]
+    if model.spec.by_token and (config.keep_index or not labelled):
+        raise UserError(
+            "pooling=colbert needs labelled questions, and cannot keep an index. "
+            "Set train_data_path, or name an LLM with qa_generation_model."
         )
-    if labelled and isinstance(model, Embedder) and not config.grouped:
-        phase = by_passage(
+    phases = [_with_labels(config, examples, labelled, model, tokens, cache)] if labelled else []
+    if cutouts and isinstance(model, Embedder) and not model.spec.by_token:
+        phases.insert(0, _with_teacher(config, examples, cutouts, model, cache))
+    return Plan(*phases)
+
+
+def _with_labels(
+    config: TrainConfig,
+    examples: Examples,
+    rows: list[int],
+    model: TextModel,
+    tokens: int,
+    cache: VectorCache,
+) -> Phase:
+    epochs = config.num_epochs or (3 if config.kind == "embedder" else 1)
+    if not isinstance(model, Embedder) or config.grouped:
+        return by_group(
+            examples, rows, grouping_of(config, model, len(rows), tokens), epochs=epochs, seed=config.seed
+        )
+    if config.keep_index:
+        keys = asked_first(examples.data, rows, config.seed)
+        vectors = cache.encode(model, texts_of(examples.data.passages, keys), "passage")
+        return by_index(
             examples,
-            labelled,
-            lambda texts: cache.encode(model, texts, "passage"),
+            rows,
+            labelled_ranking(examples, rows, keys, vectors, model.network.device),
+            f"{len(rows):,} questions, each ranking the base model's passage vectors",
+            scale=1 / _temperature(config, model),
+            queries_per_step=max(16, min(128, len(rows) // 20)),
             epochs=epochs,
-            passages_per_batch=config.passages_per_batch,
-            negatives_per_batch=config.negatives_per_batch,
-            temperature=_temperature(config, model),
             seed=config.seed,
         )
-        phases.append(phase)
-    elif labelled:
-        grouping = _grouping(config, model, len(labelled), tokens)
-        phases.append(by_group(examples, labelled, grouping, epochs=epochs, seed=config.seed))
-    return Plan(*phases)
+    return by_passage(
+        examples,
+        rows,
+        lambda texts: cache.encode(model, texts, "passage"),
+        epochs=epochs,
+        passages_per_batch=config.passages_per_batch,
+        negatives_per_batch=config.negatives_per_batch,
+        temperature=_temperature(config, model),
+        seed=config.seed,
+    )
+
+
+def _with_teacher(
+    config: TrainConfig, examples: Examples, rows: list[int], model: Embedder, cache: VectorCache
+) -> Phase:
+    from embedsmith.search.windows import windows
+    from embedsmith.train.teacher import Teacher
+
+    data = examples.data
+    keys = asked_first(data, rows, config.seed)[:MOST_PASSAGES]
+    cut = windows(Keyed(keys, texts_of(data.passages, keys)), model.tokenizer)
+    last = MOST_PASSAGES if len(cut.texts) > MOST_PASSAGES else None
+    passages, ranked = cut.texts[:last], set(cut.owners[:last])
+    positives = column(data.questions, "positives")
+    rows = [row for row in rows if positives[row][0] in ranked] or rows
+    queries = pick(column(data.questions, "text"), rows)
+    vectors = cache.encode(model, passages, "passage"), cache.encode(model, queries, "query")
+    teacher = Teacher(passages, queries, *vectors, model.network.device, config.word_weight or 1.0)
+
+    sizes = config.matryoshka_dims and sorted({model.dimension, *config.matryoshka_dims})
+    index, scale = teacher.index, head.SHARPNESS / teacher.spread
+    if model.spec.l2_normalize:
+        matrix, scale = distributed.on_first_rank(
+            lambda: head.fit(teacher, queries_only=config.keep_index, sizes=sizes, seed=config.seed)
+        )
+        head.append(model.network, matrix)
+        index = index if config.keep_index else head.apply(matrix, index)
+    return by_index(
+        examples,
+        rows,
+        lambda chosen: (index, teacher.target(chosen)),
+        f"{len(rows):,} cut-out queries, each ranking {len(index):,} passages as a teacher does",
+        scale=scale,
+        queries_per_step=config.cutouts_per_step,
+        epochs=1,
+        seed=config.seed,
+    )
 
 
 def validation_plan(config: TrainConfig, data: TrainingSet, model: TextModel, tokens: int) -> Plan:
     """Each question in its own group, or with those of its neighbours when the data lists no negatives."""
-    grouping = _grouping(config, model, len(data.questions), tokens)
+    grouping = grouping_of(config, model, len(data.questions), tokens)
     grouping = replace(grouping, shuffle=False, drop_last=False, positives="first", in_batch=False)
     grouping = replace(grouping, n_passages=config.val_n_passages or grouping.n_passages)
     if config.kind == "embedder" and (
-        grouping.n_passages == 1 or not any(q.negatives for q in data.questions)
+        grouping.n_passages == 1 or not any(column(data.questions, "negatives"))
     ):
         pool = 32 * distributed.size()
         grouping = Grouping(pool, 1, grouping.temperature, local_batch_size=32, in_batch=True, shuffle=False)
     return Plan(
-        by_group(_examples(config, data, model), range(len(data.questions)), grouping, epochs=1, seed=0)
+        by_group(examples_of(config, data, model), range(len(data.questions)), grouping, epochs=1, seed=0)
     )
 
 
-def schedule(config: TrainConfig, model: TextModel, steps: int) -> Schedule:
+def schedule(config: TrainConfig, model: TextModel, plan: Plan, steps: int) -> Callable[[int], float]:
+    """The learning rate at each of `steps`. It rises and falls in each phase, unless its end is given."""
+    lengths = [phase.epochs * phase.steps_per_epoch for phase in plan.phases]
+    starts = [0] if config.lr_decay_steps else [at for at in accumulate(lengths, initial=0) if at < steps]
+    parts = [
+        _one_schedule(config, model, end - at) for at, end in zip(starts, [*starts[1:], steps], strict=True)
+    ]
+
+    def rate(step: int) -> float:
+        part = bisect_right(starts, step) - 1
+        return parts[part](step - starts[part])
+
+    return rate
+
+
+def _one_schedule(config: TrainConfig, model: TextModel, steps: int) -> Schedule:
     # Wider models want proportionally smaller steps, and adapters larger ones.
     rate = 6e-5 if config.kind == "embedder" and not config.grouped else 3e-5
     peak = config.learning_rate or rate * min(1, 384 / model.network.width) * (5 if config.lora_dim else 1)
@@ -88,10 +170,10 @@ def embedding_lr_factor(config: TrainConfig, data: TrainingSet, model: TextModel
     """Each word is seen seldom, so its embedding needs larger steps to learn the domain's terms."""
     if config.kind == "reranker" or config.grouped or model.network.width > _SMALL_WIDTH:
         return config.embedding_lr_factor or 1
-    return config.embedding_lr_factor or (60 if any(q.origin == "cutout" for q in data.questions) else 20)
+    return config.embedding_lr_factor or (60 if set(column(data.questions, "origin")) == {"cutout"} else 20)
 
 
-def _examples(config: TrainConfig, data: TrainingSet, model: TextModel) -> Examples:
+def examples_of(config: TrainConfig, data: TrainingSet, model: TextModel) -> Examples:
     spec = model.spec
     return Examples(
         data,
@@ -104,7 +186,7 @@ def _examples(config: TrainConfig, data: TrainingSet, model: TextModel) -> Examp
     )
 
 
-def _grouping(config: TrainConfig, model: TextModel, rows: int, tokens: int) -> Grouping:
+def grouping_of(config: TrainConfig, model: TextModel, rows: int, tokens: int) -> Grouping:
     local = config.local_batch_size or 4
     size = 128 if rows >= 2000 else max(16, min(64, rows // 8))
     if config.kind == "reranker" and model.network.width <= _SMALL_WIDTH and rows < 2000:
@@ -126,6 +208,8 @@ def _grouping(config: TrainConfig, model: TextModel, rows: int, tokens: int) -> 
 
 
 def _temperature(config: TrainConfig, model: TextModel) -> float:
+    if model.spec.by_token:  # MaxSim is a sum over the query's tokens
+        return config.temperature or 0.3
     if not model.spec.l2_normalize:
         return config.temperature or 1.0
     return config.temperature or (0.02 if config.grouped else 1 / 30)

@@ -79,10 +79,9 @@ def test_the_projection_undoes_a_change_of_basis(teacher_width, width):
         torch.testing.assert_close(projection(theirs), ours, atol=1e-4, rtol=0)
 
 
-def test_a_large_corpus_is_sampled_around_its_questions(monkeypatch):
-    monkeypatch.setattr(by_ranking, "_MOST_PASSAGES", 10)
-    keys = by_ranking._passages(cutouts(5), seed=0)
-    assert (keys[0], len(set(keys))) == ("0", 10)
+def test_a_large_corpus_is_sampled(config, monkeypatch):
+    monkeypatch.setattr(by_ranking, "MOST_PASSAGES", 10)
+    assert train(config(max_steps=1))["phases"][0].endswith("14 queries, 10 passages")
 
 
 def test_labels_follow_the_teacher_whose_vectors_are_computed_once(config, monkeypatch):

@@ -8,22 +8,21 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from embedsmith.lazy import keyed, pick
-from embedsmith.records import Role, TrainingSet, column, texts_of
+from embedsmith.lazy import pick
+from embedsmith.records import Role, column, texts_of
 from embedsmith.train.batch import Batch, Phase, Step, cosine_distance
+from embedsmith.train.by_index import MOST_PASSAGES, asked_first
 from embedsmith.train.distill.teacher import Teacher
 from embedsmith.train.examples import Examples
 
 _QUERIES_PER_STEP = 64
 _MOST_PASSAGES_PER_STEP = 16
-_MOST_PASSAGES = 32_768  # a larger corpus is sampled, which bounds the teacher's work and each step's scores
 _ENOUGH_QUERIES, _MOST_EPOCHS = 4096, 4
 _QUERIES_FOR_THE_FIT = 1024
 _TEMPERATURE = 0.6  # in units of the spread of a model's scores, which differs tenfold among models
@@ -76,7 +75,8 @@ def by_ranking(
     def tensor(array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=device)
 
-    keys, queries = _passages(examples.data, seed), column(examples.questions, "text")
+    queries = column(examples.questions, "text")
+    keys = asked_first(examples.data, range(len(queries)), seed)[:MOST_PASSAGES]
     passages = texts_of(examples.data.passages, keys)
     teacher_index = tensor(teacher(passages, "passage")(list(range(len(keys)))))
     teacher_queries = teacher(queries, "query")
@@ -120,18 +120,6 @@ def by_ranking(
         f"a teacher model's vectors and rankings of {len(queries):,} queries, {len(keys):,} passages"
     )
     return Phase(description, epochs, steps, make_epoch)
-
-
-def _passages(data: TrainingSet, seed: int) -> list[str]:
-    """The ids of all passages, or of a sample that begins with those that the questions ask for."""
-    ids = keyed(data.passages).ids
-    if len(ids) <= _MOST_PASSAGES:
-        return list(ids)
-    rng = np.random.default_rng(seed)
-    rows = rng.permutation(len(data.questions))[:_MOST_PASSAGES].tolist()
-    asked = (positives[0] for positives in pick(column(data.questions, "positives"), rows))
-    others = pick(ids, rng.choice(len(ids), _MOST_PASSAGES, replace=False).tolist())
-    return list(islice(dict.fromkeys(chain(asked, others)), _MOST_PASSAGES))
 
 
 def _scale(queries: Tensor, passages: Tensor) -> float:

@@ -21,12 +21,12 @@ def distillation_plan(
 ) -> tuple[Plan, dict[str, Tensor]]:
     """The plan, and the weights outside the model that it trains. `model` is still the base."""
     require_one_vector(model, config.model)
-    examples, device = recipe._examples(config, data, model), model.network.device
+    examples, device = recipe.examples_of(config, data, model), model.network.device
     if config.distill_losses:
         pooled = config.model_copy(update={"in_batch_negatives": True})
         phase, projection = by_losses(
             examples,
-            recipe._grouping(pooled, model, len(data.questions), tokens),
+            recipe.grouping_of(pooled, model, len(data.questions), tokens),
             open_teacher(config, model, cache),
             config.distill_losses,
             model.dimension,
