@@ -4,7 +4,8 @@
 
 Each stage is the real command, in a process of its own, on one thread. The encoder is so small that what
 shows is everything around it. Stages share one run folder, so a passage is embedded once for each model: by
-prep for the base model, and by finetune for the tuned one.
+prep for the base model, and by finetune for the tuned one. finetune-cutouts, which trains on prep's output,
+leaves out the choice of model, as finetune has measured that.
 """
 
 import argparse
@@ -101,9 +102,9 @@ def commands(folder: Path, model: Path) -> dict[str, list[str]]:
         "sdg": stage("sdg", corpus_dir=folder / "corpus/corpus.jsonl", num_cutouts=CUTOUTS),
         "sdg-folder": stage("sdg", "from-files", corpus_dir=folder / "docs", num_cutouts=CUTOUTS),
         "prep": stage("prep", train_data_path=folder / "pairs.json", keep_cutouts=True, device="cpu"),
-        "finetune": stage("finetune", train_data_path=folder / "bundle", **training),
+        "finetune": stage("finetune", train_data_path=folder / "bundle", blends=[], **training),
         "eval": stage("eval", device="cpu"),
-        "finetune-cutouts": stage("finetune", overwrite=True, **training),
+        "finetune-cutouts": stage("finetune", overwrite=True, keep_best=False, **training),
     }
 
 
