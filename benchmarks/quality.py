@@ -1,14 +1,16 @@
 """Search quality of the shipped defaults, on queries that people wrote.
 
-    python benchmarks/quality.py DATA RUNS [--labels] [--collections NAME ...] [key=value ...]
+    python benchmarks/quality.py DATA RUNS [--labels] [--collections NAME ...] [--documents N] [key=value ...]
 
 DATA holds a BEIR folder, or a zip of one, for each collection. Each goes through `embedsmith run`, with its
 test queries as eval_data_path and, with --labels, its qrels/train.tsv as train_data_path. Settings are
-passed on. A run that is finished under RUNS is read, not repeated.
+passed on. --documents shrinks a larger corpus to its judged documents and random others, which saves time
+and raises every score. A run that is finished under RUNS is read, not repeated.
 """
 
 import argparse
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -32,6 +34,22 @@ def collections(data, runs, names, labels):
     return [
         found[name] for name in names or found if not labels or (found[name] / "qrels/train.tsv").exists()
     ]
+
+
+def shrunk(folder, runs, count):
+    rows = (folder / "corpus.jsonl").read_bytes().splitlines()
+    if len(rows) <= count:
+        return folder
+    judged = {
+        line.split("\t")[1] for file in folder.glob("qrels/*.tsv") for line in file.read_text().splitlines()
+    }
+    random.Random(0).shuffle(rows)
+    rows.sort(key=lambda row: json.loads(row)["_id"] not in judged)
+    small = shutil.copytree(
+        folder, runs / "shrunk" / f"{folder.name}-{count}", dirs_exist_ok=True, copy_function=shutil.copyfile
+    )
+    (small / "corpus.jsonl").write_bytes(b"\n".join(sorted(rows[: max(count, len(judged))])))
+    return small
 
 
 def measure(folder, out, labels, settings):
@@ -79,11 +97,13 @@ def main():
     parser.add_argument("runs", type=Path)
     parser.add_argument("--labels", action="store_true")
     parser.add_argument("--collections", nargs="+")
+    parser.add_argument("--documents", type=int)
     settings = [word for word in sys.argv[1:] if word.partition("=")[0].isidentifier() and "=" in word]
     options = parser.parse_args([word for word in sys.argv[1:] if word not in settings])
 
     rows = []
     for folder in collections(options.data, options.runs, options.collections, options.labels):
+        folder = shrunk(folder, options.runs, options.documents) if options.documents else folder
         out = options.runs / f"{folder.name}{'-labels' * options.labels}"
         rows.append(row(folder.name, *measure(folder, out, options.labels, settings)))
     print(HEADING, "|---" * (HEADING.count("|") - 1) + "|", *(line for line, _ in rows), sep="\n")

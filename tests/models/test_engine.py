@@ -136,7 +136,7 @@ def test_packs_for_lanes_hold_each_text_once_and_overhang_by_one_at_most(lengths
 
 @pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
 @pytest.mark.parametrize("family", ["bert", "mpnet", "llama"])
-def test_token_states_and_token_vectors_equal_the_plain_models(tiny_model, device, family):
+def test_token_vectors_equal_the_plain_models(tiny_model, device, family):
     plain, embedder = (
         AutoModel.from_pretrained(tiny_model(family)),
         Embedder.load(tiny_model(family), device, pooling="colbert"),
@@ -145,7 +145,6 @@ def test_token_states_and_token_vectors_equal_the_plain_models(tiny_model, devic
     expected = torch.cat(
         [plain(torch.tensor(text.ids[None])).last_hidden_state[0] for text in texts]
     ).detach()
-    torch.testing.assert_close(embedder.run(texts, token_states=True).cpu(), expected, atol=tolerance, rtol=0)
     vectors = embedder.encode_passages(TEXTS)
     assert [len(each) for each in vectors] == [len(text.ids) for text in texts]
     np.testing.assert_allclose(

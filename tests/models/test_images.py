@@ -79,6 +79,11 @@ def test_sentence_transformers_opens_the_saved_model(folder_of, tmp_path, family
     np.testing.assert_allclose(found, embedder.encode_passages([MIXED[0], "hive honey", "rail"]), atol=1e-5)
 
 
+def first_state(embedder, text):
+    embedder.network.spec = embedder.spec.changed(pooling="cls")
+    return embedder.run([text])[0]
+
+
 @pytest.mark.parametrize("family", ["llava", "mistral3"])
 def test_is_causal_reaches_only_the_language_tower(folder_of, family):
     first_states, features = {}, {}
@@ -88,7 +93,7 @@ def test_is_causal_reaches_only_the_language_tower(folder_of, family):
             lambda _, __, output, causal=causal: features.update({causal: output})
         )
         texts = embedder.tokenizer.texts([MIXED[0], MIXED[4]], "passage")
-        first_states[causal] = [embedder.run([text], token_states=True)[0] for text in texts]
+        first_states[causal] = [first_state(embedder, text) for text in texts]
     assert torch.equal(*features.values())
     assert torch.equal(*first_states[True])
     assert not torch.allclose(*first_states[False], atol=1e-5)
@@ -156,8 +161,8 @@ def test_nemotron_runs_its_own_code_only_when_allowed(folder_of, tmp_path):
 
     causal = Embedder.load(folder, "cpu", True, is_causal=True)
     texts = causal.tokenizer.texts([MIXED[0], MIXED[4]], "passage")
-    assert torch.equal(*(causal.run([text], token_states=True)[0] for text in texts))
-    assert not torch.equal(*(embedder.run([text], token_states=True)[0] for text in texts))
+    assert torch.equal(*(first_state(causal, text) for text in texts))
+    assert not torch.equal(*(first_state(embedder, text) for text in texts))
 
 
 def test_refusals(folder_of, tiny_embedder, tiny_reranker):

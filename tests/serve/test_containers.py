@@ -40,11 +40,11 @@ def calls(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def launch():
+def launch(tiny_embedder):
     """The built-in server answers the health check in the container's place."""
     root = exported.run_folder("embedder")
     with exported.serving(exported.backend_of(root, backend="onnx")) as client:
-        settings = {"model_dir": str(root), "backend": "nim", "host_port": client.base_url.port}
+        settings = {"model_dir": str(tiny_embedder), "backend": "nim", "host_port": client.base_url.port}
         yield lambda **changes: deploy(DeployConfig(**settings | changes))
 
 
@@ -53,17 +53,21 @@ def arguments(folder, **settings):
     return " ".join(Container(config, locate(config), 8123).arguments)
 
 
-def test_nim_gets_the_model_read_only_on_loopback():
-    root = exported.run_folder("embedder")
-    line = arguments(root, backend="nim", max_seq_len=512, pipeline_id="padded")
+def test_nim_gets_the_model_read_only_on_loopback(tiny_embedder):
+    line = arguments(tiny_embedder, backend="nim", max_seq_len=512, pipeline_id="padded")
     for part in (
         "--publish 127.0.0.1:8123:8000",
-        f"source={(root / 'model').resolve()},target=/model,readonly",
+        f"source={tiny_embedder.resolve()},target=/model,readonly",
         "--env=NIM_MODEL_PATH=/model --env=NIM_MAX_SEQ_LEN=512 --env=NIM_PIPELINE_ID=padded",
         f"--user {os.getuid()}:",
     ):
         assert part in line
     assert line.endswith("nemotron-3-embed-1b:2.2.0") and "NGC_API_KEY" not in line
+
+
+def test_nim_is_not_given_a_folder_whose_dense_layer_it_would_skip():
+    with pytest.raises(UserError, match="use_onnx=true"):
+        arguments(exported.run_folder("embedder"), backend="nim")
 
 
 def test_a_reranker_gets_only_the_portable_graph(monkeypatch):
@@ -85,7 +89,9 @@ def test_vllm_follows_links_and_odd_paths(tiny_embedder, tmp_path, monkeypatch):
 
 def test_another_container_is_removed_only_when_asked(calls, launch, tmp_path, monkeypatch):
     monkeypatch.setenv("MY_KEY", "s3cret")
-    assert launch(detach=True, use_onnx=True, ngc_api_key_env="MY_KEY")["healthy"]
+    assert launch(
+        model_dir=str(exported.run_folder("embedder")), detach=True, use_onnx=True, ngc_api_key_env="MY_KEY"
+    )["healthy"]
     assert (tmp_path / "calls.key").read_text() == "s3cret\n" and "s3cret" not in (
         tmp_path / "calls"
     ).read_text()

@@ -15,7 +15,7 @@ import tiny
 from embedsmith import Embedder, UserError
 from embedsmith.documents.prose import code_share
 from embedsmith.settings import DEFAULT_EMBEDDER, DEFAULT_RERANKER, GPU_EMBEDDER, default_model
-from embedsmith.train import by_index, contest, recipe
+from embedsmith.train import by_index, contest, recipe, stage
 from embedsmith.train.teacher import Teacher
 
 TEXTS = tiny.texts(6)
@@ -143,6 +143,17 @@ def test_blends_and_kept_checkpoints_compete(finetune, tmp_path, tiny_embedder, 
     base["dense.0.linear.weight"] = torch.eye(32)
     for name, weight in blended["weights"].items():
         torch.testing.assert_close(weight, 0.75 * base[name] + 0.25 * tuned[name])
+
+
+def test_a_strong_base_keeps_half_of_its_weights_unless_there_are_labels(finetune, tmp_path, monkeypatch):
+    monkeypatch.setattr(stage, "_MOST_WEIGHTS_OF_A_WEAK_MODEL", 1000)
+    assert finetune(keep_best=False, max_steps=3)["tuned_share"] == 0.5
+    whole, half = (
+        Embedder.load(tmp_path / "out" / each).network.dense[0].linear.weight - torch.eye(32)
+        for each in ("stage2_finetune/checkpoints", "model")
+    )
+    torch.testing.assert_close(half, whole / 2)
+    assert "tuned_share" not in finetune(keep_best=False, max_steps=3, train_data_path=pairs(tmp_path))
 
 
 def test_matryoshka_sizes_search_better_when_trained(finetune, prepared, tmp_path):

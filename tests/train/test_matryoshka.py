@@ -1,7 +1,5 @@
 """Losses averaged over the first dimensions of the vectors."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -50,8 +48,6 @@ def test_any_batchs_loss_becomes_its_mean_over_the_sizes(changes):
 
     cuts = [torch.nn.functional.normalize(outputs * (torch.arange(32) < size)) for size in SIZES]
     torch.testing.assert_close(loss(nested(batch, SIZES), outputs), sum(loss(batch, cut) for cut in cuts) / 3)
-    on_tokens = replace(batch, token_states=True)
-    assert nested(on_tokens, SIZES) is on_tokens
 
 
 def test_a_run_trains_the_short_vectors_and_says_which(tiny_embedder, tmp_path):

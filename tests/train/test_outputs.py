@@ -1,15 +1,10 @@
-"""Token states and regression through the trainer. Run as a script, this file is what each rank does."""
-
-import subprocess
-import sys
-from pathlib import Path
+"""Token vectors and regression through the trainer."""
 
 import pytest
 import torch
 from transformers import AutoModel
 
 import tiny
-from embedsmith import distributed
 from embedsmith.models.embedder import Embedder
 from embedsmith.train.batch import Batch, cosine_distance, squared_distance
 from embedsmith.train.gradients import Runner
@@ -26,7 +21,6 @@ def token_regression(model):
         lambda states: states @ head,
         torch.randn(count, 5, generator=generator),
         torch.full((count,), 1 / count),
-        token_states=True,
         loss=squared_distance,
         heads=[head],
     )
@@ -45,27 +39,18 @@ def plain_results(folder, batch):
 
 @pytest.mark.parametrize("family", ["bert", "mpnet"])  # packed, and padded
 @pytest.mark.parametrize(("tokens", "threads"), [(10_000, 1), (100, 1), (600, 2)])
-def test_token_states_and_their_gradients_equal_the_plain_models(tiny_model, family, tokens, threads):
-    model = Embedder.load(tiny_model(family), "cpu")
+def test_token_vectors_and_their_gradients_equal_the_plain_models(tiny_model, family, tokens, threads):
+    model = Embedder.load(tiny_model(family), "cpu", pooling="colbert", l2_normalize=False)
     model.pack_tokens = 200
     batch, before = token_regression(model), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
         Runner(model, tokens).backward(batch)
-        states = model.run(batch.texts, token_states=True)
+        states = model.run(batch.texts)
     finally:
         torch.set_num_threads(before)
     found = states, gradients(*model.network.parameters(), *batch.heads)
     expected = plain_results(tiny_model(family), token_regression(model))
-    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-3)
-
-
-def test_the_ranks_gradients_add_up_to_the_whole(tiny_embedder, tmp_path):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*launcher, "--nproc-per-node=2", "-m", "train.test_outputs", tiny_embedder, tmp_path]
-    subprocess.run(command, check=True, timeout=600, cwd=Path(tiny.__file__).parent)
-    found = sum(torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    _, expected = plain_results(tiny_embedder, token_regression(Embedder.load(tiny_embedder, "cpu")))
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-3)
 
 
@@ -78,12 +63,3 @@ def test_vectors_regress_on_targets(tiny_embedder):
     steps = [update(runner, optimizer, [batch], 1e-2) for _ in range(20)]
     assert steps[-1]["loss"] < 0.3 * steps[0]["loss"]
     assert steps[-1]["train_accuracy"] == 0
-
-
-if __name__ == "__main__":
-    distributed.join()
-    embedder = Embedder.load(sys.argv[1], "cpu")
-    regression = token_regression(embedder)
-    Runner(embedder, 100).backward(regression)
-    mine = gradients(*embedder.network.parameters(), *regression.heads)
-    torch.save(mine, Path(sys.argv[2]) / f"{distributed.rank()}.pt")

@@ -17,6 +17,7 @@ STRATEGIES = ("ddp", "fsdp2")
 CASES = {
     "passages": {"passages_per_batch": 9, "max_tokens_in_memory": 70},
     "groups": {"global_batch_size": 7, "activation_checkpointing": True, "val_every_steps": 4},
+    "colbert": {"pooling": "colbert", "passages_per_batch": 9, "max_tokens_in_memory": 70},
     "lora": {"global_batch_size": 8, "lora_dim": 2},
     "reranker": {"kind": "reranker", "global_batch_size": 8, "max_tokens_in_memory": 200, "pooling": "avg"},
 }

@@ -43,9 +43,7 @@ class DualNetwork(Network):
         rows = [row for row, ids in enumerate(words) if len(ids)]
         return replace(pack, inputs=pack.inputs | {"rows": rows}, images=self._pixels(texts))
 
-    def forward(self, pack: Pack, token_states: bool = False) -> Tensor:
-        if token_states:
-            raise UserError(f"A {self.model.config.model_type} model has no token states to train on.")
+    def forward(self, pack: Pack) -> Tensor:
         ids, mask = pack.inputs["input_ids"], pack.inputs["attention_mask"]
         with autocast(ids.device, self.model.dtype == torch.float32):
             if not pack.images:

@@ -88,12 +88,10 @@ class TwoTowers(Embedder):
             self.tower(role).save(folder / name)
         write_router(folder)
 
-    def run(
-        self, texts: Sequence[Encoded], advance: Advance = lambda _: None, *, token_states: bool = False
-    ) -> torch.Tensor:
-        result, starts = self.blank_outputs(texts, token_states)
+    def run(self, texts: Sequence[Encoded], advance: Advance = lambda _: None) -> torch.Tensor:
+        result, starts = self.blank_outputs(texts)
         for role, tower in self._towers.items():
             rows = [row for row, text in enumerate(texts) if text.is_query == (role == "query")]
             some = [texts[row] for row in rows]
-            result[output_rows(starts, rows)] = tower.run(some, advance, token_states=token_states)
+            result[output_rows(starts, rows)] = tower.run(some, advance)
         return result

@@ -155,26 +155,22 @@ class TextModel:
         images = self.tokenizer.images.identity() if self.tokenizer.images else []
         return fingerprint([weights.hexdigest(), config, spec, tokens, precision, *images])
 
-    def blank_outputs(self, texts: Sequence[Encoded], token_states: bool) -> tuple[torch.Tensor, np.ndarray]:
+    def blank_outputs(self, texts: Sequence[Encoded]) -> tuple[torch.Tensor, np.ndarray]:
         """Zeros in the shape of the texts' outputs, and the rows between which each text's lie."""
-        by_token = token_states or self.spec.by_token
-        starts = np.cumsum([0, *(len(text.ids) if by_token else 1 for text in texts)])
-        width = self.network.width if token_states else self.dimension
-        return torch.zeros(starts[-1], width, device=self.network.device), starts
+        starts = np.cumsum([0, *(len(text.ids) if self.spec.by_token else 1 for text in texts)])
+        return torch.zeros(starts[-1], self.dimension, device=self.network.device), starts
 
     @torch.inference_mode()
-    def run(
-        self, texts: Sequence[Encoded], advance: Advance = lambda _: None, *, token_states: bool = False
-    ) -> torch.Tensor:
+    def run(self, texts: Sequence[Encoded], advance: Advance = lambda _: None) -> torch.Tensor:
         """The network's output for tokenized texts, in their order, on its device."""
         network = self.network
-        result, starts = self.blank_outputs(texts, token_states)
+        result, starts = self.blank_outputs(texts)
         lanes = count_lanes(network.device, sum(len(text.ids) for text in texts))
         packs = network.plan(texts, self.pack_tokens, lanes)
 
         @torch.inference_mode()
         def forward(indices: list[int]) -> torch.Tensor:
-            return network(network.pack([texts[index] for index in indices]), token_states)
+            return network(network.pack([texts[index] for index in indices]))
 
         outputs = []
         for number, output in enumerate(in_lanes(forward, packs, lanes if len(packs) >= lanes else 1)):

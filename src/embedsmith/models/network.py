@@ -14,7 +14,7 @@ from embedsmith.models import attention
 from embedsmith.models.device import autocast, compute_dtype
 from embedsmith.models.images import NEMOTRON, Images
 from embedsmith.models.packing import Pack, make_pack, plan_packs
-from embedsmith.models.pooling import pool, unpadded
+from embedsmith.models.pooling import pool
 from embedsmith.models.spec import DenseSpec, ModelSpec
 from embedsmith.models.tokenizing import Encoded
 
@@ -104,18 +104,16 @@ class Network(nn.Module):
             if isinstance(each, Tensor)
         }
 
-    def forward(self, pack: Pack, token_states: bool = False) -> Tensor:
-        """`[texts, size]` in fp32; a reranker's size is 1. Token vectors and states are `[tokens, size]`."""
+    def forward(self, pack: Pack) -> Tensor:
+        """`[texts, size]` in fp32; a reranker's size is 1. Token vectors are `[tokens, size]`."""
         known = _known_head(self.model) if self.classifier else None
         with autocast(pack.pooled.device, self.model.dtype == torch.float32):
-            if self.classifier and not known and not token_states:
+            if self.classifier and not known:
                 return self.model(**pack.inputs, **pack.images).logits.float()
             if self.model.config.model_type == NEMOTRON:  # it gives no last_hidden_state
                 states = self.model(**pack.inputs, **pack.images, output_hidden_states=True).hidden_states[-1]
             else:
                 states = self.model.base_model(**pack.inputs, **pack.images).last_hidden_state
-        if token_states:
-            return unpadded(states, pack)
         if known:  # outside autocast, as scores in bf16 would tie
             return known[1](self.model, pool(states, pack, known[0]))
         return self._finished(pool(states, pack, self.spec.pooling))

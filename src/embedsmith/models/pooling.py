@@ -9,7 +9,7 @@ from embedsmith.models.packing import Pack
 def pool(states: Tensor, pack: Pack, mode: str) -> Tensor:
     """`states` is `[texts, longest, width]`, or `[1, tokens, width]` when packed."""
     if mode == "colbert":
-        return unpadded(states, pack)
+        return (states.squeeze(0) if pack.packed else states.flatten(0, 1)[pack.slots]).float()
     states = states.float()
     if pack.slots is None or not pack.packed:
         if mode == "max":
@@ -27,11 +27,6 @@ def pool(states: Tensor, pack: Pack, mode: str) -> Tensor:
     return result.index_add(
         0, owners, states * _weights(pack.pooled, mode).flatten()[pack.slots].unsqueeze(-1)
     )
-
-
-def unpadded(states: Tensor, pack: Pack) -> Tensor:
-    """`[tokens, width]`, text after text."""
-    return (states.squeeze(0) if pack.packed else states.flatten(0, 1)[pack.slots]).float()
 
 
 def _weights(pooled: Tensor, mode: str) -> Tensor:

@@ -49,6 +49,11 @@ class Container:
         if (folder := found.export if onnx else found.model) is None:
             needs = "an export of this model. Run the export stage" if onnx else "the model's own folder"
             raise UserError(f"This container needs {needs}.")
+        if nim and not onnx and read_spec(folder).dense:
+            raise UserError(
+                f"NIM would load {folder} without its Dense layer, and so give other vectors. "
+                "Set use_onnx=true, or leave backend unset."
+            )
         self.name = config.container_name or (
             "nemotron-embed" if kind == "embedder" else "nemotron-rerank-nim"
         )

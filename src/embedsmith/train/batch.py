@@ -22,7 +22,6 @@ class Batch:
     target: Tensor  # [queries, candidates]: each row is a distribution, from labels or from a teacher
     weight: Tensor  # [queries]: each one's share of the step's loss
     allowed: Tensor | None = None  # [queries, candidates]: false where a candidate must not be a negative
-    token_states: bool = False  # the outputs are the texts' last hidden states, [tokens, width], in order
     # In place of the cross entropy: what `score` gives, and `target`, to a loss for each weight.
     loss: Callable[[Tensor, Tensor], Tensor] | None = None
     heads: Sequence[Tensor] = ()  # trained weights outside the network that `score` uses

@@ -5,7 +5,6 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from embedsmith.models.spec import IMAGE_FIELDS
 from embedsmith.settings import (
     LoadSettings,
     LocalPath,
@@ -16,10 +15,6 @@ from embedsmith.settings import (
     default_model,
 )
 from embedsmith.train.distill.config import DistillSettings, TokenizerOptions
-
-# These count in a run's fingerprint only when they are set, so that older checkpoints still resume.
-_ADDED_LATER = {"matryoshka_dims", "frozen_modules", "keep_index", "word_weight"}
-_ADDED_LATER |= {*IMAGE_FIELDS, *DistillSettings.model_fields}
 
 
 class Source(Settings):
@@ -241,14 +236,8 @@ class TrainConfig(DistillSettings, StageSettings, LoadSettings, SpecSettings, Pa
             save_checkpoints checkpoint_every_steps save_checkpoint_every_epoch val_every_steps
             validate_checkpoints val_n_passages max_recent_checkpoints async_checkpoints restore_from
             preemption_signal loss_average_window_steps wandb log_remote_every_steps"""
-        fields = TrainConfig.model_fields
-        unset = [
-            name
-            for name in _ADDED_LATER
-            if getattr(self, name) == fields[name].get_default(call_default_factory=True)
-        ]
-        values = self.identity(*incidental.split(), *unset) | self.teacher_digests()
-        return {key: value for key, value in values.items() if key in fields}
+        values = self.identity(*incidental.split()) | self.teacher_digests()
+        return {key: value for key, value in values.items() if key in TrainConfig.model_fields}
 
 
 def plain(sources: Sources) -> list[Any]:

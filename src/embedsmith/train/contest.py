@@ -121,8 +121,7 @@ class Contest:
 
     def _blended(self, config: "FinetuneConfig", tuned: Path, share: float, scratch: Path) -> _Entry:
         name = f"a blend, {share:.0%} tuned"
-        distributed.on_first_rank(lambda: _blend(config, tuned, share, scratch / name))
-        return self._tuned(config, name, scratch / name, scratch)
+        return self._tuned(config, name, blended(config, tuned, share, scratch / name), scratch)
 
     def _follows_questions(self, run: Run, doubt: float) -> bool:
         """Whether a query's hits suit its own labels better than another query's.
@@ -171,6 +170,12 @@ def as_served(config: "FinetuneConfig", tuned: Path, folder: Path) -> Path:
     from embedsmith.models.towers import save_two_towers
 
     distributed.on_first_rank(lambda: save_two_towers(tuned, load_model(config, device="cpu"), folder))
+    return folder
+
+
+def blended(config: "FinetuneConfig", tuned: Path, share: float, folder: Path) -> Path:
+    """Write to `folder` the model that lies `share` of the way from the base to `tuned`."""
+    distributed.on_first_rank(lambda: _blend(config, tuned, share, folder))
     return folder
 
 

@@ -111,12 +111,12 @@ class Runner:
             torch.manual_seed(hash((seed, distributed.rank(), index)))
         with torch.set_grad_enabled(keep):
             pack = network.pack([batch.texts[text] for text in packs[index] or [0]])
-            return network(pack, batch.token_states)
+            return network(pack)
 
     def _joined(
         self, batch: Batch, packs: list[list[int]], results: list[Tensor]
     ) -> tuple[Tensor, np.ndarray]:
-        outputs, starts = self.model.blank_outputs(batch.texts, batch.token_states)
+        outputs, starts = self.model.blank_outputs(batch.texts)
         if filled := [result.detach() for pack, result in zip(packs, results, strict=True) if pack]:
             outputs[output_rows(starts, [index for pack in packs for index in pack])] = torch.cat(filled)
         if distributed.size() > 1:

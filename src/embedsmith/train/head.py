@@ -17,7 +17,8 @@ from embedsmith.models.spec import DenseSpec
 from embedsmith.progress import progress
 from embedsmith.train.teacher import Teacher
 
-_STEPS, _QUERIES_PER_STEP = 48, 768
+_FEWEST_STEPS, _MOST_STEPS, _QUERIES_PER_STEP = 8, 48, 768
+_MOST_PASSES = 3  # with more, the layer learns these very queries
 _RATE = 2e-3  # at a width of 384
 SHARPNESS = 2.0  # the student's first scale, in inverse spreads
 
@@ -36,11 +37,12 @@ def fit(
     optimizer = torch.optim.Adam(
         [{"params": [matrix], "lr": _RATE * 384 / width}, {"params": [log_scale], "lr": 0.02}]
     )
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, _STEPS)
+    steps = min(_MOST_STEPS, max(_FEWEST_STEPS, _MOST_PASSES * len(queries) // _QUERIES_PER_STEP))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
 
     order = np.random.default_rng(seed).permutation(len(queries))
-    with progress("Fitting a layer to the corpus", _STEPS) as advance:
-        for rows in np.resize(order, (_STEPS, min(len(order), _QUERIES_PER_STEP))):
+    with progress("Fitting a layer to the corpus", steps) as advance:
+        for rows in np.resize(order, (steps, min(len(order), _QUERIES_PER_STEP))):
             index = passages if queries_only else passages @ matrix
             asked, target = queries[rows] @ matrix, teacher.target(rows)
             losses = [

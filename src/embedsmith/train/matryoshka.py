@@ -31,8 +31,6 @@ def nested_phase(phase: Phase, sizes: Sequence[int], unit: bool) -> Phase:
 
 def nested(batch: Batch, sizes: Sequence[int], unit: bool = True) -> Batch:
     """`batch` with its texts encoded once and its loss averaged over `sizes`. `unit`: normalise each cut."""
-    if batch.token_states:
-        return batch
 
     def cut(outputs: Tensor, size: int) -> Tensor:
         # Zeros keep the width, so the cut still multiplies whatever the whole vector did.

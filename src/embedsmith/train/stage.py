@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _HYBRID_WEIGHT_FOR_CODE = 0.1
+_MOST_WEIGHTS_OF_A_WEAK_MODEL = 20_000_000  # in its layers
 
 
 class FinetuneConfig(TrainConfig):
@@ -38,6 +39,9 @@ class FinetuneConfig(TrainConfig):
     """Hand back the base model unless the tuned one beats it on held-out queries."""
     min_confidence: float = Field(0.9, ge=0.5, lt=1)
     """How sure that gain must be, by a one-sided paired t-test."""
+    tuned_share: float | None = Field(None, gt=0, le=1)
+    """The tuned weights' share in the model; the rest is the base's. Default: 1, or 0.5 when a model with
+    over 20 million weights in its layers was trained on cut-out queries alone."""
     blends: list[Annotated[float, Field(gt=0, lt=1)]] | None = None
     """Blends of tuned and base weights that compete too, by the tuned share. Default: 0.5, tried only when
     the tuned model does not win on real questions."""
@@ -93,7 +97,9 @@ def finetune(
     held_out = compares and [source_digest(plain(dev_sources)) if dev_sources else None]
     inputs = [
         [(name, _checkpoints(_from_base(config, name), sources, held_out).run) for name in config.bases],
-        config.model_dump(include={"keep_best", "min_confidence", "blends", "top_k", "restore_from"}),
+        config.model_dump(
+            include={"keep_best", "min_confidence", "tuned_share", "blends", "top_k", "restore_from"}
+        ),
         model_digest(config.retrieval_model) if config.kind == "reranker" else None,
     ]
 
@@ -178,7 +184,7 @@ def _tune(
 ) -> tuple[Path | None, Summary]:
     """The winner's folder, or None for the base, and the summary."""
     from embedsmith.search.vectors import VectorCache
-    from embedsmith.train.contest import as_served
+    from embedsmith.train.contest import as_served, blended
     from embedsmith.train.job import run_training
 
     own_folder = config.overwrite or config.checkpoint_dir is None
@@ -186,14 +192,29 @@ def _tune(
         config, data, dev, checkpoints, replace=own_folder, cache=VectorCache(config.layout.vectors)
     )
     summary |= {"selected": "finetuned", "keep_index": config.keep_index}
-    kept = {"tuned": resolve_model(checkpoints.folder / "LATEST")}
+    last = resolve_model(checkpoints.folder / "LATEST")
+    kept = {"tuned": last}
     for path in checkpoints.saved():
-        if (folder := resolve_model(path)).resolve() != kept["tuned"].resolve():
+        if (folder := resolve_model(path)).resolve() != last.resolve():
             kept[f"checkpoint {path.name}"] = folder
+    if (share := config.tuned_share or _tuned_share(config, data)) < 1:
+        kept = {name: blended(config, folder, share, scratch / name) for name, folder in kept.items()}
+        summary["tuned_share"] = share
     if not (contest and config.keep_best):
         return as_served(config, kept["tuned"], scratch / "towers"), summary
     winner, result = contest.select(config, kept, scratch)
     return winner, summary | result
+
+
+def _tuned_share(config: FinetuneConfig, data: TrainingSet) -> float:
+    """A strong base has less to learn from matching words and more to lose, which cut-outs cannot show."""
+    from embedsmith.train.job import load_model
+
+    if config.distils or set(column(data.questions, "origin")) != {"cutout"}:
+        return 1
+    blocks = load_model(config, trainable=False, device="cpu").network.blocks()
+    weights = sum(weight.numel() for block in blocks for weight in block.parameters())
+    return 0.5 if weights > _MOST_WEIGHTS_OF_A_WEAK_MODEL else 1
 
 
 def _write(
