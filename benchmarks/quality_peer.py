@@ -98,9 +98,8 @@ def main():
     change = "{delta:+.3f} ({low:+.3f} to {high:+.3f})".format(
         **results["_comparisons"]["finetuned_vs_base"]["NDCG@10"]
     )
-    print(
-        f"{state.global_step} steps, {state.epoch:.1f} epochs: nDCG@10 {peer:.3f} against {other:.3f}, {change}"
-    )
+    print(f"{state.global_step} steps, {state.epoch:.1f} epochs")
+    print(f"nDCG@10 {peer:.3f} against {other:.3f}: {change}")
 
 
 if __name__ == "__main__":

@@ -117,7 +117,7 @@ class Recipe:
                 values[stage] = merged(values[stage], merged(shared, layer.get(stage) or {}))
         if chained:
             _chain(values, self.kind)
-        configs = {}
+        configs: dict[str, Any] = {}
         for stage, chosen in values.items():
             fixed = {"kind": self.kind} if "kind" in settings_class(stage).model_fields else {}
             configs[stage] = settings_class(stage).of(nemotron.translate(stage, chosen | fixed))

@@ -199,7 +199,7 @@ def test_code_is_told_from_prose():
     assert code_share([source[start : start + 900] for start in range(0, len(source), 900)]) > 0.8
     prose = [
         "See [the guide](https://example.com/a_b/c.html) or https://example.com/x_y for more.",
-        "用人单位应当在 HR_System 中订立书面劳动合同，并且依法为劳动者缴纳社会保险费。",  # noqa: RUF001
+        "用人单位应当在 HR_System 中订立书面劳动合同，并且依法为劳动者缴纳社会保险费。",
         "",
     ]
     assert code_share([*prose, *tiny.texts(20)]) == 0

@@ -12,6 +12,8 @@ from embedsmith import distributed
 from embedsmith.artifacts import Summary
 from embedsmith.evaluate.metrics import Difference, Run, compare, per_query
 from embedsmith.evaluate.runs import Searcher
+from embedsmith.models.embedder import Embedder
+from embedsmith.models.towers import save_two_towers
 from embedsmith.records import Collection
 from embedsmith.search import fusion
 from embedsmith.train.distill.judging import teachers_labels
@@ -31,10 +33,10 @@ class _Entry(NamedTuple):
 
 
 class Contest:
-    """`by_people`: the dev queries were not cut from the text, so they can also say what words are worth."""
+    """`real_queries`: the dev queries were not cut from the text, so they can also say what words are worth."""
 
-    def __init__(self, config: "FinetuneConfig", dev: Collection, by_people: bool) -> None:
-        self._dev, self._by_people = dev, by_people
+    def __init__(self, config: "FinetuneConfig", dev: Collection, real_queries: bool) -> None:
+        self._dev, self._real_queries = dev, real_queries
         self._searcher = Searcher(dev, config, fusion.DEPTH)
         self._retrieved: Run | None = None
         if config.kind == "reranker":
@@ -55,15 +57,11 @@ class Contest:
         `checkpoints` begins with the last one. Blends are written under `scratch`.
         """
         base, last = self._base(config, config.model), next(iter(checkpoints.values()))
-        judge = ""
-        if config.teacher_model and not self._by_people:
-            labels = teachers_labels(config, self._searcher, base.run)
-            if labels:
-                self._dev, judge = (
-                    replace(self._dev, qrels=labels),
-                    ", with the teacher's hits as the answers",
-                )
-                base = base._replace(scores=self._scores(base.run))
+        judge, distilled = "", config.teacher_model and not self._real_queries
+        if distilled and (labels := teachers_labels(config, self._searcher, base.run)):
+            judge = ", with the teacher's hits as the answers"
+            self._dev = replace(self._dev, qrels=labels)
+            base = base._replace(scores=self._scores(base.run))
         entries = [self._tuned(config, name, folder, scratch) for name, folder in checkpoints.items()]
         entries += [self._blended(config, last, share, scratch) for share in config.blends or ()]
         # Each further candidate is a further chance to win by luck, so all have to be that much surer.
@@ -71,7 +69,7 @@ class Contest:
         best = max(entries, key=lambda entry: entry.scores.mean())
         wins = compare(base.scores, best.scores).p_no_gain <= doubt / len(entries)
         related = self._follows_questions(best.run, doubt)
-        if not wins and related and config.blends is None and self._by_people:
+        if not wins and related and config.blends is None and self._real_queries:
             entries.append(self._blended(config, last, 0.5, scratch))
             best = max(entries, key=lambda entry: entry.scores.mean())
             wins = compare(base.scores, best.scores).p_no_gain <= doubt / len(entries)
@@ -80,16 +78,15 @@ class Contest:
         change = compare(base.scores, best.scores)
         scores = (
             f"nDCG@10 {best.scores.mean():.3f} against the base's {base.scores.mean():.3f} "
-            f"on {len(base.scores):,} dev queries"
+            f"on {len(base.scores):,} dev queries{judge}"
         )
-        scores += judge
         if chosen is best:
             verdict = (
                 f"The tuned model was chosen{'' if best is entries[0] else f' ({best.name})'}: {scores}."
             )
         else:
             unrelated = not related and (wins or not self._follows_questions(base.run, doubt))
-            source = "teacher" if config.distils or not self._by_people else "training labels"
+            source = "teacher" if config.distils or not self._real_queries else "training labels"
             verdict = (
                 f"The base model is kept, as tuning did not win: {scores}, {_why(change, unrelated, source)}"
             )
@@ -144,7 +141,7 @@ class Contest:
         return f" The retriever alone has {alone.mean():.3f} there, so {advice}."
 
     def _hybrid_weight(self, run: Run) -> Summary:
-        if self._retrieved is not None or not self._by_people:
+        if self._retrieved is not None or not self._real_queries:
             return {}
         words, weights = self._searcher.lexical(), [tenths / 10 for tenths in range(1, 9)]
         return {
@@ -167,9 +164,13 @@ def as_served(config: "FinetuneConfig", tuned: Path, folder: Path) -> Path:
     """`tuned` itself or, with keep_index, a model in `folder` that leaves the passages to the base."""
     if not config.keep_index:
         return tuned
-    from embedsmith.models.towers import save_two_towers
 
-    distributed.on_first_rank(lambda: save_two_towers(tuned, load_model(config, device="cpu"), folder))
+    def save() -> None:
+        base = load_model(config, device="cpu")
+        assert isinstance(base, Embedder)
+        save_two_towers(tuned, base, folder)
+
+    distributed.on_first_rank(save)
     return folder
 
 

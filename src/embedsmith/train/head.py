@@ -66,7 +66,7 @@ def apply(matrix: Tensor, vectors: Tensor) -> Tensor:
 @torch.no_grad()
 def append(network: Network, matrix: Tensor) -> None:
     """Make the network multiply its vectors by `matrix`, as a sentence-transformers Dense layer."""
-    spec = DenseSpec(*matrix.shape, bias=False)
+    spec = DenseSpec(len(matrix), len(matrix), bias=False)
     layer = Dense(spec).to(network.device)
     layer.linear.weight.copy_(matrix.T)
     network.dense.append(layer)
@@ -75,5 +75,5 @@ def append(network: Network, matrix: Tensor) -> None:
 
 def match(plain: Network, tuned: Network) -> None:
     """Give `plain` the layer that was appended to `tuned`, if one was."""
-    for layer in tuned.dense[len(plain.dense) :]:
+    for layer in list(tuned.dense)[len(plain.dense) :]:
         append(plain, layer.get_parameter("linear.weight").T)

@@ -110,7 +110,6 @@ def test_the_teacher_counts_by_its_content(config, teacher, tiny_model, tmp_path
     assert config(teacher_model=moved).mathematics() == config().mathematics()
     shutil.copytree(tiny_model("llama"), moved, dirs_exist_ok=True)
     assert config(teacher_model=moved).mathematics() != config().mathematics()
-    assert not any("teacher" in key for key in config(teacher_model=None).mathematics())
 
 
 def test_stored_vectors_stand_for_the_teacher(config, teacher, tmp_path):

@@ -4,7 +4,7 @@ Finding a cut-out's source takes the memory for exact words that a small model l
 much on real questions and nothing there. Its agreement with the teacher there shows what it learnt.
 """
 
-from embedsmith.evaluate.metrics import Qrels, Run, per_query
+from embedsmith.evaluate.metrics import Run, per_query
 from embedsmith.evaluate.runs import Searcher
 from embedsmith.train.config import TrainConfig
 from embedsmith.train.distill.teacher import load_teacher
@@ -12,7 +12,7 @@ from embedsmith.train.distill.teacher import load_teacher
 _BEST = 10
 
 
-def teachers_labels(config: TrainConfig, searcher: Searcher, base: Run) -> Qrels | None:
+def teachers_labels(config: TrainConfig, searcher: Searcher, base: Run) -> dict[str, dict[str, int]] | None:
     """The teacher's best hits as the answers. None if it finds the real answers worse than `base` does."""
     run = searcher.search(searcher.vectors(load_teacher(config)))
     teacher, student = (per_query(each, searcher.collection.qrels, [10])["NDCG@10"] for each in (run, base))
