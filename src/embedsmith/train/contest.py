@@ -33,7 +33,7 @@ class _Entry(NamedTuple):
 
 
 class Contest:
-    """`real_queries`: the dev queries were not cut from the text, so they can also say what words are worth."""
+    """`real_queries`: the dev queries were not cut from the text, so they also say what words are worth."""
 
     def __init__(self, config: "FinetuneConfig", dev: Collection, real_queries: bool) -> None:
         self._dev, self._real_queries = dev, real_queries
