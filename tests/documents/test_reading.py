@@ -180,3 +180,22 @@ def test_speaker_notes_are_read(read):
         "Mention the tide"
         in read({"a.pptx": sample_files.pptx(OUTLINE[:1], "Mention the tide")})[0]["a.pptx"].text
     )
+
+
+def test_what_programs_leave_beside_documents_is_passed_over(read):
+    litter = ["~$guide.docx", "a.md~", "#a.md#", "Thumbs.db", "Desktop.ini", "._a.md", "__MACOSX/a.md"]
+    documents, skipped = read(dict.fromkeys(["a.md", *litter], "Some words.") | {"more.zip": "PK"})
+    assert (list(documents), skipped) == (["a.md"], {"more.zip": "no reader for .zip: unpack it"})
+
+
+def test_test_queries_are_not_documents_in_any_letter_case(read):
+    row = json.dumps({"_id": "1", "text": "Some words."})
+    assert list(read({"Corpus.JSONL": row, "Queries.JSONL": row})[0]) == ["Corpus.JSONL#1"]
+
+
+def test_accents_as_macos_stores_them_and_a_page_in_utf_16(read):
+    documents, _ = read({"cafe\u0301.txt": "Un cafe\u0301.", "a.html": "<p>Un café.".encode("utf-16")})
+    assert [(each.title, each.text) for each in documents.values()] == [
+        ("", "Un café."),
+        ("café", "Un café."),
+    ]

@@ -27,6 +27,7 @@ _BOUNDARIES = (
 # A tokenizer may read any run of unknown characters as one token, so length in characters is bounded too.
 _CHARS_PER_TOKEN = 16
 _SLICE = 1 << 14
+_LONGEST_TITLE = 1000
 
 
 @dataclass(slots=True)
@@ -158,7 +159,7 @@ def _cut(text: str, start: int, aim: int, reach: int) -> int:
 
 def _sections(document: Document) -> list[_Section]:
     """Runs of paragraphs with the headings above them. A heading with nothing under it counts as text."""
-    blocks, root = document.blocks, (document.title,) if document.title else ()
+    blocks, root = document.blocks, (document.title[:_LONGEST_TITLE],) if document.title else ()
     sections: list[_Section] = []
     above: list[Block] = []
     current, first = None, 0

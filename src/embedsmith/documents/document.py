@@ -10,6 +10,10 @@ class Unreadable(Exception):
     """A file that gives no document. The message is the reason that the user sees."""
 
 
+class Damaged(Unreadable):
+    """The message is a parser's own complaint."""
+
+
 class Block(NamedTuple):
     text: str
     level: int = 0

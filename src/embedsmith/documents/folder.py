@@ -24,7 +24,14 @@ KINDS = {
     **{f".{kind}": kind for kind in ("pdf", "docx", "pptx", "epub")},
     **dict.fromkeys(tables.SUFFIXES, "table"),
 }
-_CONVERTIBLE = {".doc": "DOCX", ".odt": "DOCX", ".rtf": "DOCX", ".ppt": "PPTX", ".xls": "CSV", ".xlsx": "CSV"}
+_WAYS_IN = {
+    **dict.fromkeys((".doc", ".docm", ".odt", ".rtf", ".pages"), "save it as DOCX"),
+    **dict.fromkeys((".ppt", ".pptm", ".ppsx", ".odp"), "save it as PPTX"),
+    **dict.fromkeys((".xls", ".xlsx", ".xlsm", ".ods", ".numbers"), "save it as CSV"),
+    **dict.fromkeys((".zip", ".7z", ".rar", ".tar", ".tgz"), "unpack it"),
+}
+# What Office, editors, Windows and macOS leave beside the documents.
+_LITTER = re.compile(r"\..*|~\$.*|.*~|#.*#|__MACOSX|thumbs\.db|desktop\.ini", re.IGNORECASE | re.DOTALL)
 _EXTENSION = re.compile(r"(\.rst\.txt|\.(?=\d?[a-z])[a-z0-9]{1,10})?(\.gz)?$")
 
 
@@ -44,6 +51,11 @@ class Listing:
 
     def identity(self) -> object:
         return [[(source.name, source.kind, source.digest) for source in self.sources], self.skipped]
+
+
+def most_unpacked(size: int) -> int:
+    """The bytes that a compressed document of `size` bytes may unpack to."""
+    return min(max(200 * size, 32 << 20), 1 << 30)
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -99,18 +111,18 @@ def _walk(root: Path, ours: Collection[Path]) -> Iterator[tuple[Path, str]]:
     labelled: list[Path] = []
     for top, folders, files in os.walk(root, onerror=errors.append):
         folder = Path(top)
-        visible = [folder / name for name in sorted(folders) if not name.startswith((".", "__MACOSX"))]
+        visible = [folder / name for name in sorted(folders) if not _LITTER.fullmatch(name)]
         visible = [
             path for path in visible if not (path.resolve() in ours or os.access(path / STATE_DIR, os.F_OK))
         ]
         folders[:] = [path.name for path in visible]
-        stems = {split_name(name)[0] for name in files if KINDS.get(split_name(name)[1]) == "table"}
+        stems = {split_name(name)[0].lower() for name in files if KINDS.get(split_name(name)[1]) == "table"}
         if "corpus" in stems and ("queries" in stems or beir.is_collection(folder)):
             labelled.append(folder)
         in_beir = any(folder.is_relative_to(parent) for parent in labelled)
-        for name in sorted(name for name in files if not name.startswith(".")):
+        for name in sorted(name for name in files if not _LITTER.fullmatch(name)):
             stem, extension = split_name(name)
-            is_corpus = folder in labelled and stem == "corpus" and KINDS.get(extension) == "table"
+            is_corpus = folder in labelled and stem.lower() == "corpus" and KINDS.get(extension) == "table"
             yield folder / name, "in a BEIR folder, only the corpus is read" * (in_beir and not is_corpus)
         yield from (
             (path, "a link to a folder, which is not followed") for path in visible if path.is_symlink()
@@ -127,10 +139,9 @@ def _classify(path: Path, root: Path, extensions: Collection[str] | None) -> tup
     if extensions is not None and not any(spelling in extensions for spelling in spellings):
         return "", "not among file_extensions"
     kind = KINDS.get(extension, "text" if extensions else "")
-    if not kind and extension in _CONVERTIBLE:
-        return "", f"no reader for {extension}: save it as {_CONVERTIBLE[extension]}"
     if not kind:
-        return "", f"no reader for {extension}: if it is plain text, name it in file_extensions"
+        way_in = _WAYS_IN.get(extension, "if it is plain text, name it in file_extensions")
+        return "", f"no reader for {extension}: {way_in}"
     if kind == "table" and path.suffix.lower() == ".gz":
         return "", "a compressed table: unpack it"
     if kind == "table":

@@ -20,7 +20,9 @@ _BLOCKS = {
     "div", "dl", "dt", "fieldset", "figcaption", "figure", "footer", "form", "header", "hr", "li", "main",
     "ol", "p", "section", "summary", "table", "tbody", "td", "tfoot", "th", "thead", "tr", "ul",
 }  # fmt: skip
-_CONTAINER = re.compile(rb"<(/?)(?:div|ul|ol|dl|blockquote|section|article|table)[\s>]", re.IGNORECASE)
+_CONTAINER = re.compile(
+    rb"<(/?)(?:div|ul|ol|dl|blockquote|section|article|table|main|nav)[\s>]", re.IGNORECASE
+)
 _TOO_DEEP = f"its markup is nested more than {MAX_NESTING} deep"
 _MENU_LINKS = 4
 _MENU_SHARE = 0.85
@@ -50,8 +52,8 @@ def read_markup(html: str, without: str = "") -> list[Block]:
 
 def _parse(data: bytes, declared_charset: bool) -> LexborHTMLParser:
     # Parsing takes time in the square of the depth, so a rough count comes first.
-    depths = accumulate(-1 if closes else 1 for closes in _CONTAINER.findall(data))
-    if max(depths, default=0) > 20 * MAX_NESTING:
+    steps = (-1 if closes else 1 for closes in _CONTAINER.findall(data))
+    if max(accumulate(steps, lambda depth, step: max(0, depth + step), initial=0)) > 20 * MAX_NESTING:
         raise Unreadable(_TOO_DEEP)
     return LexborHTMLParser(data, encoding=declared_charset)
 

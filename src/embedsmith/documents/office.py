@@ -10,9 +10,8 @@ from urllib.parse import unquote
 from xml.etree import ElementTree
 
 from embedsmith.documents.document import Block, Unreadable
+from embedsmith.documents.folder import most_unpacked
 from embedsmith.documents.html import read_markup, read_page
-
-MAX_UNPACKED_BYTES = 1 << 30
 
 _SELF_CLOSED = re.compile(rb"<(?:title|script|style|a)\b[^<>]*/>")
 
@@ -21,8 +20,8 @@ def _archive(data: bytes) -> zipfile.ZipFile:
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise Unreadable("protected by a password, or in the old Office format: save a plain copy")
     archive = zipfile.ZipFile(io.BytesIO(data))
-    if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-        raise Unreadable(f"it unpacks to more than {MAX_UNPACKED_BYTES >> 20} MB")
+    if sum(member.file_size for member in archive.infolist()) > (limit := most_unpacked(len(data))):
+        raise Unreadable(f"it unpacks to more than {limit >> 20} MB: split it")
     return archive
 
 

@@ -4,13 +4,16 @@ import io
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import closing
+from functools import lru_cache
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 from embedsmith.artifacts import Output, Summary
 from embedsmith.documents.corpus import describe_skipped
 from embedsmith.documents.document import Skipped, Unreadable
 from embedsmith.documents.folder import Source, list_corpus
+from embedsmith.documents.guard import guarded
 from embedsmith.errors import UserError
 from embedsmith.formats import beir, corpora
 from embedsmith.formats.images import MAX_IMAGE_PIXELS
@@ -66,22 +69,37 @@ def render(
 
 
 def _pages(source: Source, dpi: int, with_text: bool) -> Iterator[ImagePassage]:
+    path = source.path.absolute()
+    for index in count():
+        arguments = path, source.digest, index, dpi, MAX_IMAGE_PIXELS
+        if not (page := guarded(_page, *arguments, size=path.stat().st_size, seconds_per_mb=100)):
+            return
+        yield ImagePassage.of(page[0], page[1] if with_text else "")
+
+
+@lru_cache(1)
+def _opened(path: Path, digest: str) -> Any:
+    from embedsmith.documents.pdf import open_pdf
+
+    pdf = open_pdf(path.read_bytes())
+    pdf.init_forms()  # or filled-in fields are left blank
+    return pdf
+
+
+def _page(path: Path, digest: str, index: int, dpi: int, pixels: int) -> tuple[bytes, str] | None:
+    """A page's JPEG and text, or None past the last."""
     from pypdfium2 import PdfiumError
 
-    from embedsmith.documents.pdf import open_pdf, page_lines
+    from embedsmith.documents.pdf import page_lines
 
-    with closing(open_pdf(source.path.read_bytes())) as pdf:
-        pdf.init_forms()  # or filled-in fields are left blank
-        for index in range(len(pdf)):
-            try:
-                page = pdf[index]
-                width, height = page.get_size()
-                largest = min(
-                    math.sqrt(0.98 * MAX_IMAGE_PIXELS / (width * height)), _LONGEST_SIDE / max(width, height)
-                )
-                image = page.render(min(dpi / _POINTS_PER_INCH, largest)).to_pil()
-                image.save(encoded := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY)
-                lines = page_lines(page)
-            except PdfiumError:
-                raise Unreadable(f"damaged from page {index + 1} on") from None
-            yield ImagePassage.of(encoded.getvalue(), "\n".join(lines) if with_text else "")
+    if index == len(pdf := _opened(path, digest)):
+        return None
+    try:
+        page = pdf[index]
+        width, height = page.get_size()
+        largest = min(math.sqrt(0.98 * pixels / (width * height)), _LONGEST_SIDE / max(width, height))
+        image = page.render(min(dpi / _POINTS_PER_INCH, largest)).to_pil()
+        image.save(encoded := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY)
+        return encoded.getvalue(), "\n".join(page_lines(page))
+    except PdfiumError:
+        raise Unreadable(f"damaged from page {index + 1} on") from None

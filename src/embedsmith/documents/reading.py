@@ -1,26 +1,30 @@
 """Read the files of a corpus. One that cannot be read is listed with its reason."""
 
 import gzip
-import logging
 import re
+import unicodedata
+import zlib
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from embedsmith.documents import html, office, text
-from embedsmith.documents.document import Block, Chunk, Document, Skipped, Unreadable
-from embedsmith.documents.folder import MAX_FILE_BYTES, Listing, Source, split_name
+from embedsmith.documents.document import Block, Chunk, Damaged, Document, Skipped, Unreadable
+from embedsmith.documents.folder import MAX_FILE_BYTES, Listing, Source, most_unpacked, split_name
+from embedsmith.documents.guard import guarded
 from embedsmith.errors import UserError
 from embedsmith.formats import beir, tables
 from embedsmith.formats.spool import NoRoom, Shelf
 from embedsmith.progress import progress
 from embedsmith.records import ImagePassage, text_of
 
-log = logging.getLogger(__name__)
-
 TEXT_COLUMNS = ("text", "content", "contents", "body", "page_content", "document", "passage", "markdown")
 
 _CONTROLS = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f\xad\u200b\ufeff\ud800-\udfff]")
+_MARKDOWN_HEADING = re.compile(r"^ *#{1,6} \S.*\n[ \t]*\n", re.MULTILINE)
+# Many times what a sound file takes. The other formats are compressed, or have a slow parser.
+_SECONDS_PER_MB = {"text": 10, "markdown": 10, "html": 10}
+_SECONDS_PER_MB_OTHERWISE = 100
 
 
 def read_documents(
@@ -48,7 +52,7 @@ def read_documents(
                     raise Unreadable("a table with no rows")
             except NoRoom:
                 raise
-            except Exception as error:  # parsers raise whatever they meet in a damaged file
+            except (Unreadable, UserError) as error:
                 del documents[before[0] :], skipped[before[1] :]
                 skipped.append(Skipped(source.name, _reason(error, source)))
             advance(1)
@@ -56,24 +60,36 @@ def read_documents(
 
 
 def _reason(error: Exception, source: Source) -> str:
-    if isinstance(error, Unreadable | UserError):
-        return str(error).replace(str(source.path), source.name)
-    log.debug("Could not read %s", source.name, exc_info=error)
-    return f"damaged, or not really {source.kind.upper()} ({type(error).__name__}: {str(error)[:100]})"
+    if isinstance(error, Damaged):
+        return f"damaged, or not really {source.kind.upper()} ({error})"
+    return str(error).replace(str(source.path), source.name)
 
 
 def _document(source: Source) -> Document:
-    compressed = source.path.suffix.lower() == ".gz"
-    with gzip.open(source.path) if compressed else source.path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1) if compressed else file.read()
-    if len(data) > MAX_FILE_BYTES:
-        raise Unreadable(f"it unpacks to more than {MAX_FILE_BYTES >> 20} MB: split it")
-    title, blocks = _parse(source.kind, data) if data else ("", [])
+    title, blocks = _parsed(source.kind, data) if (data := _unpacked(source.path)) else ("", [])
     blocks = _clean(blocks)
     headed = blocks and blocks[0].level and not any(0 < each.level <= blocks[0].level for each in blocks[1:])
     if not title and not headed:
-        title = _title_from_name(source.name)
-    return Document(source.name, blocks, title, source.kind)
+        title = _title_from_name(_plain(source.name))
+    return Document(source.name, blocks, _plain(title), source.kind)
+
+
+def _unpacked(path: Path) -> bytes:
+    try:
+        if path.suffix.lower() != ".gz":
+            return path.read_bytes()
+        with gzip.open(path) as file:
+            data = file.read((limit := min(MAX_FILE_BYTES, most_unpacked(path.stat().st_size))) + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise Unreadable(f"damaged, or cannot be opened: {error}") from None
+    if len(data) > limit:
+        raise Unreadable(f"it unpacks to more than {limit >> 20} MB: unpack or split it")
+    return data
+
+
+def _parsed(kind: str, data: bytes) -> tuple[str, list[Block]]:
+    rate = _SECONDS_PER_MB.get(kind, _SECONDS_PER_MB_OTHERWISE)
+    return guarded(_parse, kind, data, size=len(data), seconds_per_mb=rate)
 
 
 def _parse(kind: str, data: bytes) -> tuple[str, list[Block]]:
@@ -101,12 +117,14 @@ def _parse(kind: str, data: bytes) -> tuple[str, list[Block]]:
 
 
 def _clean(blocks: list[Block]) -> list[Block]:
-    cleaned = (block._replace(text=_CONTROLS.sub(_visible, block.text).strip()) for block in blocks)
+    cleaned = (block._replace(text=_plain(block.text)) for block in blocks)
     return [block for block in cleaned if block.text]
 
 
-def _visible(control: re.Match[str]) -> str:
-    return " " if control[0].isspace() else ""
+def _plain(content: str) -> str:
+    """Without control codes, and with accents joined to their letters, which macOS stores apart."""
+    visible = _CONTROLS.sub(lambda control: " " * control[0].isspace(), content)
+    return unicodedata.normalize("NFC", visible).strip()
 
 
 def _title_from_name(name: str) -> str:
@@ -127,19 +145,19 @@ def _rows(source: Source, text_column: str | None) -> Iterator[Document]:
         key = row.get("_id", "id", "doc_id", "url")
         key = str(key if isinstance(key, str | int) else number)
         uses[key] += 1
-        content = row.text(*columns).replace("\r\n", "\n")
-        marked_up = re.search(r"^#{1,6} \S.*\n\n", content, re.MULTILINE)
-        title, blocks = text.read_markdown(content) if marked_up else text.read_plain(content)
-        title = " ".join(row.text("title").split()) or title
+        content = row.text(*columns).replace("\r\n", "\n").replace("\0", "")
+        if len(content) > MAX_FILE_BYTES:
+            raise Unreadable(f"{row.place} is larger than {MAX_FILE_BYTES >> 20} MB: split it")
+        marked_up = _MARKDOWN_HEADING.search(content)
+        title, blocks = _parsed("markdown", content.encode()) if marked_up else text.read_paragraphs(content)
+        title = _plain(" ".join(row.text("title").split()) or title)
         name = f"{source.name}#{key}" if uses[key] == 1 else f"{source.name}#{key}#{uses[key]}"
         yield Document(name, _clean(blocks), title, "table")
 
 
 def _passages(source: Source) -> Iterator[Document]:
     for row in beir.read_corpus(source.path):
-        text, image = (
-            text_of(row.embedded),
-            row.embedded.read() if isinstance(row.embedded, ImagePassage) else b"",
-        )
-        chunk = Chunk(text, row.title, row.text, 0, len(text.split()), None, image)
+        content = text_of(row.embedded)
+        image = row.embedded.read() if isinstance(row.embedded, ImagePassage) else b""
+        chunk = Chunk(content, row.title, row.text, 0, len(content.split()), None, image)
         yield Document(f"{source.name}#{row.id}", [], row.title, source.kind, row.id, [chunk])

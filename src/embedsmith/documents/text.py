@@ -28,14 +28,17 @@ def decode(data: bytes) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise Unreadable(f"unknown encoding (line {line} is not UTF-8): save it as UTF-8") from None
     if "\0" in text:
-        raise Unreadable("binary data or UTF-16: if it is text, save it as UTF-8")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise Unreadable(f"binary data or UTF-16 (line {line} has a NUL): if it is text, save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_plain(text: str) -> tuple[str, list[Block]]:
+    return read_markdown(text) if re.match(r"\s*#{1,2} \S.*\n\s*\n", text) else read_paragraphs(text)
+
+
+def read_paragraphs(text: str) -> tuple[str, list[Block]]:
     """Paragraphs between blank lines. Underlined and numbered lines are headings."""
-    if re.match(r"\s*#{1,2} \S.*\n\s*\n", text):
-        return read_markdown(text)
     rules: list[str] = []
     paragraphs = (paragraph for paragraph in re.split(r"\n\s*\n", text) if paragraph.strip())
     blocks = [block for paragraph in paragraphs for block in _plain_blocks(paragraph, rules)]
@@ -58,14 +61,14 @@ def _plain_blocks(paragraph: str, rules: list[str]) -> Iterator[Block]:
         yield Block(" ".join(lines[0].split()), (numbered[1] or "").count(".") + 1)
         return
     if lines:
-        yield Block(unwrap(lines))
+        yield Block(_unwrapped(lines))
 
 
 def _looks_like_title(text: str) -> bool:
     return len(text) <= 100 and "\n" not in text and text[-1] not in ".,;:!。，；：！" and text[0].isalnum()
 
 
-def unwrap(lines: list[str]) -> str:
+def _unwrapped(lines: list[str]) -> str:
     """Join lines that were broken only to fit the page."""
     parts = [lines[0].strip()]
     for before, line in pairwise(lines):
