@@ -7,7 +7,8 @@ import pytest
 
 import retrieval_files as files
 from embedsmith.errors import UserError
-from embedsmith.formats.training import known_positives, read_training_set, source_digest
+from embedsmith.formats.copies import known_positives
+from embedsmith.formats.training import read_training_set, source_digest
 from embedsmith.lazy import Keyed, Lazy
 from embedsmith.records import Instructions, Question, TrainingSet, content_id
 from retrieval_files import row

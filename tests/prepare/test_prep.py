@@ -302,3 +302,17 @@ def test_kept_cutouts_are_only_trained_on(run):
     plain, kept = (run(records, keep_cutouts=keep)["origins"] for keep in (False, True))
     assert kept["train"].pop("cutout") >= 36
     assert kept == plain
+
+
+@pytest.mark.parametrize("leaflets", [0, 2])
+def test_one_long_document_is_split_by_section(run, leaflets):
+    manual = record("manual.pdf", chunks=100, questions=300)
+    manual["deduplicated_qa_pairs"][0]["segment_ids"] = [1, 100]
+    summary = run([manual, *documents(leaflets)])
+    assert sum(summary["dropped"].values()) == 1
+    numbers = {chunk["text"]: number for number, chunk in enumerate(manual["chunks"])}
+    train, dev, test = (
+        {numbers[text] // 10 for texts in part.values() for text in texts if text in numbers}
+        for part in run.answers()
+    )
+    assert dev and test and len(train) + len(dev) + len(test) == len(train | dev | test) == 10

@@ -2,7 +2,10 @@
 
 import csv
 import logging
+import re
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +22,9 @@ _ID = ("_id", "id")
 _QUERY_ID = ("query-id", "query_id", "query id", "qid")
 _PASSAGE_ID = ("corpus-id", "corpus_id", "corpus id", "doc_id", "docid")
 _GRADE = ("score", "relevance", "grade")
+_STANDARD = (_QUERY_ID[0], _PASSAGE_ID[0], _GRADE[0])
+_TREC = (_QUERY_ID[0], "iteration", _PASSAGE_ID[0], _GRADE[0])
+_NUMBER = re.compile(r"[-+]?\d{1,30}(?:[.,]\d{0,30})?(?:[Ee]\+\d\d?)?")
 
 
 class CorpusRow(NamedTuple):
@@ -59,11 +65,16 @@ def read_corpus(path: str | Path) -> Iterator[CorpusRow]:
 
 
 def is_collection(path: Path) -> bool:
-    return (path / "qrels").is_dir()
+    return _qrels_folder(path).is_dir()
 
 
 def splits(folder: Path) -> list[str]:
-    return sorted({path.stem for path in folder.glob("qrels/*") if path.suffix.lower() in SUFFIXES})
+    files = _qrels_folder(folder).glob("[!.]*")
+    return sorted({path.stem.lower() for path in files if path.suffix.lower() in SUFFIXES})
+
+
+def _qrels_folder(folder: Path) -> Path:
+    return max(folder.glob("[Qq][Rr][Ee][Ll][Ss]"), default=folder / "qrels")
 
 
 def collection_files(folder: Path, split: str) -> list[Path]:
@@ -76,18 +87,19 @@ def _tables(folder: Path, split: str) -> tuple[Path, Path, Path]:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Name one with corpus.jsonl, queries.jsonl and qrels/.")
     corpus, queries = _table(folder, "corpus"), _table(folder, "queries")
-    if split not in (found := splits(folder)):
+    if split.lower() not in (found := splits(folder)):
         others = f"Its splits are: {', '.join(found)}." if found else "Add the judgments there."
         raise UserError(f"{folder} has no qrels/{split}.tsv. {others}")
-    return corpus, queries, _table(folder / "qrels", split)
+    return corpus, queries, _table(_qrels_folder(folder), split, ".tsv")
 
 
 def read_collection(folder: str | Path, split: str = "test") -> Collection:
     """The whole corpus, and the queries that have judgments in `split`."""
-    corpus_file, queries_file, qrels_file = _tables(local_path(folder), split)
+    corpus_file, queries_file, qrels_file = _tables(folder := local_path(folder), split)
     qrels = _read_qrels(qrels_file)
     queries: dict[str, str] = {}
     metadata: dict[str, dict[str, Any]] = {}
+    unjudged = []
     for row in read_rows(queries_file, (*_ID, "text")):
         if (query_id := row.required(*_ID).strip()) in qrels:
             text = row.required("text", "query", "question")
@@ -95,21 +107,46 @@ def read_collection(folder: str | Path, split: str = "test") -> Collection:
                 raise UserError(f"{row.place}: the id '{query_id}' already names another query. Change it.")
             if isinstance(details := row.get("metadata"), dict) and details:
                 metadata[query_id] = details
+        else:
+            unjudged.append(query_id)
     if unknown := [query_id for query_id in qrels if query_id not in queries]:
+        _refuse_respelled(unknown, [*queries, *unjudged], qrels_file, queries_file)
         raise UserError(
             f"{qrels_file} judges the query '{unknown[0]}', which is not in {queries_file} "
             f"({len(unknown)} in all). Add those queries or remove their judgments."
+        )
+    if unjudged and len(splits(folder)) == 1:
+        listed = ", ".join(unjudged[:20]) + " and others" * (len(unjudged) > 20)
+        log.warning(
+            "%s judges nothing for %d queries, which are left out: %s", qrels_file, len(unjudged), listed
         )
     passages = PassageSpool()
     for entry in read_corpus(corpus_file):
         passages.add(entry.id, entry.embedded)
     absent = [key for grades in qrels.values() for key in grades if key not in passages]
+    _refuse_respelled(absent, passages, qrels_file, corpus_file)
     if len(absent) == sum(map(len, qrels.values())):
         raise UserError(f"No passage that {qrels_file} names, such as '{absent[0]}', is in {corpus_file}.")
     if absent:
         message = "%s: %d judgments name passages that are not in the corpus, such as '%s'. They are misses."
         log.warning(message, qrels_file, len(absent), absent[0])
     return Collection(passages, queries, qrels, metadata)
+
+
+def _refuse_respelled(absent: list[str], known: Iterable[str], qrels: Path, table: Path) -> None:
+    """Spreadsheets and pandas save 007 as 7, 7 as 7.0 and long numbers as 1.23457E+11, in either file."""
+    numbers = {number: key for key in absent if (number := _as_number(key)) is not None}
+    rounded = (key for key in numbers.values() if "e" in key.lower())
+    equal = (numbers[number] for number in map(_as_number, known if numbers else ()) if number in numbers)
+    if key := next(chain(rounded, equal), None):
+        raise UserError(
+            f"{qrels} names '{key}', and {table} spells that number in another way. A program has taken the "
+            "ids for numbers: format their columns as text, and save the files again."
+        )
+
+
+def _as_number(text: str) -> Decimal | None:
+    return Decimal(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
 
 
 def write_collection(
@@ -127,7 +164,7 @@ def write_collection(
     )
     with (folder / "qrels" / f"{split}.tsv").open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter="\t", lineterminator="\n")
-        writer.writerow([_QUERY_ID[0], _PASSAGE_ID[0], _GRADE[0]])
+        writer.writerow(_STANDARD)
         for query_id, grades in collection.qrels.items():
             writer.writerows([query_id, key, grade] for key, grade in grades.items())
 
@@ -147,9 +184,11 @@ def write_passages(passages: Iterable[tuple[str, str]], folder: Path, group_ids:
     write_jsonl(folder / "corpus.jsonl", (row(*entry) for entry in passages))
 
 
-def _table(folder: Path, stem: str) -> Path:
-    for suffix in (".tsv", *SUFFIXES) if folder.name == "qrels" else SUFFIXES:
-        if (path := folder / f"{stem}{suffix}").is_file():
+def _table(folder: Path, stem: str, preferred: str = ".jsonl") -> Path:
+    """In any letter case, as on the Windows or macOS disk that the folder may come from."""
+    files = {path.name.lower(): path for path in sorted(folder.iterdir())}
+    for suffix in (preferred, *SUFFIXES):
+        if (path := files.get(f"{stem}{suffix}".lower())) and path.is_file():
             return path
     raise UserError(f"{folder} has no {stem}.jsonl. BEIR data needs corpus.jsonl, queries.jsonl and qrels/.")
 
@@ -165,14 +204,12 @@ def _read_qrels(path: Path) -> dict[str, dict[str, int]]:
 
 
 def _judgments(path: Path) -> Iterator[tuple[Row, str, str, int]]:
-    standard = (_QUERY_ID[0], _PASSAGE_ID[0], _GRADE[0])
-    for row in read_rows(path, (*_QUERY_ID, *_PASSAGE_ID), headerless=standard):
+    for row in read_rows(path, (*_QUERY_ID, *_PASSAGE_ID), headerless=(_STANDARD, _TREC)):
         query_id, passage_id = row.required(*_QUERY_ID).strip(), row.required(*_PASSAGE_ID).strip()
-        text = row.required(*_GRADE).strip()
-        whole, _, fraction = text.partition(".")
-        if not whole.removeprefix("-").isdecimal() or fraction.strip("0") or len(whole) > 9:
+        grade = _as_number(text := row.required(*_GRADE).strip())
+        if grade is None or abs(grade) >= 10**9 or grade % 1:
             raise UserError(
                 f"{row.place}: the score '{text[:40]}' is not a whole number. "
-                f"The columns are {', '.join(standard)}."
+                f"The columns are {', '.join(_STANDARD)}."
             )
-        yield row, query_id, passage_id, int(whole)
+        yield row, query_id, passage_id, int(grade)

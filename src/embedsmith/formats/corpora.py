@@ -12,7 +12,7 @@ from embedsmith.artifacts import write_json
 from embedsmith.errors import UserError
 from embedsmith.formats.images import image_files, passage_from
 from embedsmith.formats.spool import PassageSpool
-from embedsmith.formats.tables import SUFFIXES, Row, read_json, read_rows, record_batches
+from embedsmith.formats.tables import SUFFIXES, Row, as_list, read_json, read_rows, record_batches
 from embedsmith.lazy import Chain, Keyed, pick
 from embedsmith.records import ImagePassage, Instructions, text_of, texts_of
 
@@ -112,19 +112,15 @@ def _images_config(folder: Path) -> list[Path] | None:
         configs = {each["config_name"]: each for each in (metadata_load(card) or {}).get("configs", [])}
         if not (listed := configs.get("images", {}).get("data_files")):
             return None
-        entries = [each if isinstance(each, dict) else {"path": each} for each in _listed(listed)]
+        entries = [each if isinstance(each, dict) else {"path": each} for each in as_list(listed)]
         patterns = [
-            p for each in entries if each.get("split", "train") == "train" for p in _listed(each["path"])
+            p for each in entries if each.get("split", "train") == "train" for p in as_list(each["path"])
         ]
         return [file for pattern in patterns for file in folder.glob(pattern)]
     except (yaml.YAMLError, ValueError, KeyError, TypeError, NotImplementedError):
         raise UserError(
             f"Cannot read the data_files of the config 'images' in {card}. Correct them."
         ) from None
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _metadata(path: Path) -> tuple[dict[str, Any], str]:
@@ -177,7 +173,7 @@ def _passages(kind: str, tables: Sequence[Path]) -> Iterator[tuple[Row, str, str
         if kind == _TEXT:
             yield row, row.required("id"), row.text("text")
         elif kind == _PAGE_LISTS:
-            for index, image in enumerate(_listed(row.get("images") or [])):
+            for index, image in enumerate(as_list(row.get("images"))):
                 yield row, f"{number}_{index}", passage_from("", image, folder, row.place)
         else:
             text = row.text("text") if "text" in columns else ""

@@ -12,8 +12,9 @@ from typing import Any
 from embedsmith.errors import UserError
 from embedsmith.formats.corpora import write_corpus
 from embedsmith.formats.examples import Dataset, Example, Reference, unused
+from embedsmith.formats.hub import written_path
 from embedsmith.formats.inline import INLINE
-from embedsmith.formats.tables import Row, as_text, read_json
+from embedsmith.formats.tables import Row, as_list, as_text, read_json
 
 _FIELDS = ("question_id", "question", "query", "corpus_id", "pos_doc", "neg_doc")
 _CORPUS_FIRST = re.compile(r'\s*\{\s*"corpus"\s*:\s*')
@@ -32,11 +33,11 @@ def corpus_folders(path: Path) -> list[Path] | None:
         if not isinstance(content, dict) or "corpus" not in content or "data" not in content:
             return None
     folders = []
-    for entry in content["corpus"] if isinstance(content["corpus"], list) else [content["corpus"]]:
+    for entry in as_list(content["corpus"]) or [None]:
         name = entry.get("path") if isinstance(entry, dict) else entry
         if not isinstance(name, str):
             raise UserError(f'{path}: write "corpus" as {{"path": "the corpus folder"}}, or a list of those.')
-        if not (folder := path.parent / Path(name).expanduser()).is_dir():
+        if not (folder := written_path(name, path.parent)).is_dir():
             raise UserError(
                 f"{path} names the corpus '{name}', but there is no folder {folder}. "
                 "Correct the path (a relative one starts at the JSON file), or run "
@@ -59,9 +60,8 @@ def read_example(row: Row, default_id: str, default_corpus: str) -> Example:
 
 
 def _references(row: Row, name: str) -> list[Reference]:
-    value = row.get(name)
     references = []
-    for item in value if isinstance(value, list) else [] if value is None else [value]:
+    for item in as_list(row.get(name)):
         reference = item if isinstance(item, dict) else {"id": item}
         if type(reference.get("id")) is not str:
             if reference.get("id") is None:

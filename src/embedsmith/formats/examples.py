@@ -1,6 +1,7 @@
 """Training rows as a file holds them, scores and extra fields included, whatever the file's format."""
 
 import math
+import random
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
@@ -45,6 +46,12 @@ class Dataset:
             Dataset({key: corpus}, [example for example in self.examples if example.corpus_id == key])
             for key, corpus in self.corpora.items()
         ]
+
+    def sampled(self, limit: int | None, seed: int) -> "Dataset":
+        """The rows that AutoModel draws for `num_samples`."""
+        if limit is None or limit >= len(self.examples):
+            return self
+        return replace(self, examples=random.Random(seed).sample(self.examples, limit))
 
     def unrolled(self) -> "Dataset":
         """A row with several positives becomes the rows `<id>_0`, `<id>_1`..., with one positive each."""

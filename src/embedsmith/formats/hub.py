@@ -1,6 +1,7 @@
-"""Data sets on the Hugging Face Hub, named `hf://org/dataset[@revision][/subfolder]`."""
+"""Where data lies: at a path, or on the Hugging Face Hub as `hf://org/dataset[@revision][/subfolder]`."""
 
 import glob
+import os
 import re
 from pathlib import Path
 from urllib.parse import unquote
@@ -18,10 +19,16 @@ def is_hub(source: str | Path) -> bool:
     return str(source).startswith("hf:/")
 
 
+def written_path(name: str, start: Path = Path()) -> Path:
+    """A path from a file or a command line, which may have been written on Windows."""
+    path = start / os.path.expanduser(name)  # noqa: PTH111  (pathlib's fails on "~$a.csv")
+    return path if "\\" not in name or path.exists() else written_path(name.replace("\\", "/"), start)
+
+
 def local_path(source: str | Path) -> Path:
     """Where `source` is on this machine. A Hub source is downloaded into the Hub cache, or found there."""
     if not is_hub(source):
-        return Path(source).expanduser()
+        return written_path(str(source))
     parts = _URI.fullmatch(str(source))
     inner = (parts["inner"] or "").strip("/") if parts else ""
     if not parts or ".." in inner.split("/"):

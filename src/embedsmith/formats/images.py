@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -143,7 +144,7 @@ def _image_file(name: str, folder: Path, place: str) -> Path:
     path = folder / name.replace("\\", "/")
     if ".." in path.parts[len(folder.parts) :] or not path.absolute().is_relative_to(folder.absolute()):
         raise UserError(f"{place} '{name[:200]}' is outside {folder}. Move it there, or link its folder.")
-    if len(name) > 1000 or not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113  (pathlib's fails on a name that is too long)
         raise UserError(f"{place} '{name[:200]}' is not a file in {folder}. Give its path, or a data URL.")
     return path
 

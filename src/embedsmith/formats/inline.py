@@ -2,11 +2,14 @@
 
 import ast
 import csv
+import json
+import math
 import re
 import warnings
 from collections import defaultdict
 from contextlib import suppress
 from functools import lru_cache
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ from embedsmith.formats.corpora import Corpus
 from embedsmith.formats.examples import Dataset, Example, Reference, ids, rejected
 from embedsmith.formats.images import as_data_url, passage_from
 from embedsmith.formats.spool import PassageSpool
-from embedsmith.formats.tables import Row, as_text, read_rows, write_jsonl
+from embedsmith.formats.tables import Row, as_list, as_text, read_rows, write_jsonl
 from embedsmith.records import ImagePassage, content_id
 
 INLINE = "__inline__"
@@ -26,10 +29,13 @@ _POSITIVE = (
     *("pos_doc", "positive", "positives", "pos", "positive_passages"),
     *("passage", "document", "context", "answer"),
 )
-_NEGATIVE = re.compile(r"(neg_doc|negatives?|neg|negative_passages|hard_negatives?)(_?\d+)?")
+_NEGATIVE = re.compile(r"(neg_docs?|negatives?|neg|negative_(?:passage|doc)s?|hard_negatives?)(_?\d+)?")
 _LABEL = ("label", "relevance", "relevant", "score")
 _QUESTION_ID = ("question_id", "id", "query_id")
 _WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+_SHARED_NEGATIVES = 100
+_QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
+_LIST = re.compile(rf"\[(?:(?:{_QUOTED.pattern})[,\s]*+)*+\]")
 
 
 def read_inline(path: Path) -> Dataset:
@@ -68,9 +74,20 @@ def read_inline(path: Path) -> Dataset:
         )
     if not dataset.examples:
         raise UserError(f"{path} holds no query with a relevant passage.")
-    for example in dataset.examples:
-        example.negatives += irrelevant.get((example.corpus_id, example.question), [])
+    _share_out(irrelevant, dataset.examples)
     return dataset
+
+
+def _share_out(irrelevant: dict[tuple[str, str], list[Reference]], examples: list[Example]) -> None:
+    """Each row of a query gets its negatives. Of very many it gets a share, or memory would go by pairs."""
+    rows = defaultdict(list)
+    for example in examples if irrelevant else ():
+        rows[example.corpus_id, example.question].append(example)
+    for key, negatives in irrelevant.items():
+        turns = cycle(negatives)
+        for example in rows[key]:
+            share = max(_SHARED_NEGATIVES, math.ceil(len(negatives) / len(rows[key])))
+            example.negatives += islice(turns, min(share, len(negatives)))
 
 
 @lru_cache(256)
@@ -85,21 +102,21 @@ def _labelled_irrelevant(row: Row) -> bool:
     """A table of (query, passage, label) lists its negatives as rows labelled 0."""
     name = next((name for name in _LABEL if name in row.values), None)
     label = str(row.values[name]).strip().lower() if name else "1"
-    try:
-        return (_WORDS[label] if label in _WORDS else float(label.replace(",", "."))) <= 0
-    except ValueError:
-        raise UserError(
-            f"{row.place}: '{name}' is '{label[:40]}'. Write 1 for a relevant passage and 0 for an "
-            "irrelevant one, or rename the field if it means something else."
-        ) from None
+    with suppress(ValueError):
+        if not math.isnan(value := _WORDS[label] if label in _WORDS else float(label.replace(",", "."))):
+            return value <= 0
+    raise UserError(
+        f"{row.place}: '{name}' is '{label[:40]}'. Write 1 for a relevant passage and 0 for an "
+        "irrelevant one, or rename the field if it means something else."
+    )
 
 
 def _references(row: Row, name: str, passages: PassageSpool, path: Path) -> list[Reference]:
     value = row.values[name]
     if isinstance(value, str) and path.suffix.lower() in (".csv", ".tsv"):
-        value = _list_in_cell(value)
+        value = _list_in_cell(value, row.place, name)
     references = []
-    for item in value if isinstance(value, list) else [value]:
+    for item in as_list(value):
         details: Reference = {}
         if isinstance(item, dict):
             image = item if item.keys() == {"bytes", "path"} else item.get("image")
@@ -119,12 +136,15 @@ def _references(row: Row, name: str, passages: PassageSpool, path: Path) -> list
     return references
 
 
-def _list_in_cell(cell: str) -> Any:
-    """pandas saves a list of texts as `['a', 'b']`."""
-    if cell.startswith(("['", '["', "[]")) and cell.endswith("]"):
-        with suppress(ValueError, SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
-            if isinstance(items := ast.literal_eval(cell), list) and all(type(item) is str for item in items):
-                return items
+def _list_in_cell(cell: str, place: str, name: str) -> Any:
+    """A list of texts is saved as JSON, by pandas as `['a', 'b']`, and by datasets as `['a' 'b']`."""
+    if cell.startswith("[{'") and cell.endswith("}]") and "'text': " in cell:
+        raise UserError(f"{place}: '{name}' holds a list of records, which a cell cannot. Save it as JSONL.")
+    if _LIST.fullmatch(cell):
+        with suppress(ValueError):
+            return json.loads(cell)
+        with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
+            return list(map(ast.literal_eval, _QUOTED.findall(cell)))
     return cell
 
 

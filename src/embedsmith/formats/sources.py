@@ -32,11 +32,13 @@ def locate(name: str | Path, corpus_folders: list[Path] | None = None) -> Source
         raise UserError(f"There is no training data at {path}. Check the path.")
     if path.is_dir():
         return _folder(path, str(name).rstrip("/"))
+    if not path.is_file():
+        raise UserError(f"{path} is a pipe or a device, and the data is read twice. Save it as a file.")
     if path.suffix.lower() == ".arrow":
         raise UserError(f"{path} is one shard. Name its bundle: the folder with {normalized.METADATA} in it.")
     if path.name == normalized.METADATA and normalized.is_bundle(path.parent):
         return _bundle(path.parent)
-    if path.parent.name == "qrels":
+    if path.parent.name.lower() == "qrels":
         return _judged(path.parent.parent, path.stem)
     folders = (corpus_folders or corpus_json.corpus_folders(path)) if path.suffix.lower() == ".json" else None
     if folders is not None:

@@ -3,8 +3,10 @@
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -13,10 +15,14 @@ from embedsmith.errors import UserError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
+MAX_LINE_CHARS = 1 << 30
+MAX_COLUMNS = 2000
+
 _SEPARATORS = ",\t;|"
 _VISIBLE = re.compile(r"\S")
 _LINES_ABOVE_HEADER = 20
-_LONGEST_CELL = 2**31 - 1
+_PARQUET_BYTES = 256 << 20, 2000  # for any file, and for each of its bytes
+_PARQUET_ROWS_AT_ONCE = 64  # a value that is stored once may stand in every row
 _ROWS_AT_ONCE = 4096
 _IMAGES_AT_ONCE = 32
 
@@ -63,12 +69,21 @@ def as_text(value: Any, place: str, name: str) -> str:
     return str(value).removesuffix(".0")
 
 
-def read_rows(path: Path, columns: Collection[str] = (), headerless: Sequence[str] = ()) -> Iterator[Row]:
+def as_list(value: Any) -> list[Any]:
+    """Where a list is expected, one item may stand alone."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def read_rows(
+    path: Path, columns: Collection[str] = (), headerless: Sequence[Sequence[str]] = ()
+) -> Iterator[Row]:
     """Stream the rows of a table. Blank rows are skipped.
 
     In CSV and TSV the header is the first line that names one of `columns`, which also settles the separator
-    and passes over title rows. Where no line does, the cells are named by `headerless` if that is given.
+    and passes over title rows. Where no line does, `headerless` offers names for each number of cells.
     """
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is a folder, a pipe or a device. Save the table as a file.")
     match path.suffix.lower():
         case ".jsonl" | ".ndjson":
             return _json_lines(path)
@@ -78,6 +93,8 @@ def read_rows(path: Path, columns: Collection[str] = (), headerless: Sequence[st
             return _separated(path, columns, headerless)
         case ".parquet":
             return _parquet(path)
+    if path.suffix.lower() in (".gz", ".zip"):
+        raise UserError(f"{path} is compressed. Unpack it.")
     raise UserError(f"Cannot read {path} as a table. Save it as one of: {', '.join(SUFFIXES)}.")
 
 
@@ -90,8 +107,9 @@ def read_json(path: Path) -> Any:
             while start := _VISIBLE.search(text, end):
                 value, end = decoder.raw_decode(text, start.start())
                 values.append(value)
-        except json.JSONDecodeError as error:
-            raise _not_json(f"{path}, line {error.lineno}", error) from None
+        except (ValueError, RecursionError) as error:
+            line = getattr(error, "lineno", None) or text.count("\n", 0, start.start() if start else 0) + 1
+            raise _not_json(f"{path}, line {line}", error) from None
     return values[0] if len(values) == 1 else values
 
 
@@ -99,7 +117,7 @@ def json_rows(value: Any, path: Path) -> Iterator[Row]:
     """The rows in an array, in `{"data": [...]}`, or in one object."""
     if isinstance(value, dict) and isinstance(value.get("data"), list):
         value = value["data"]
-    for number, item in enumerate(value if isinstance(value, list) else [value], 1):
+    for number, item in enumerate(as_list(value), 1):
         yield _object_row(f"{path}, record {number}", item)
 
 
@@ -128,13 +146,30 @@ def _opened(path: Path, newline: str | None = None) -> Iterator[TextIO]:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it again with the UTF-8 encoding.") from None
-    except RecursionError:
-        raise UserError(f"{path} nests values too deeply to read. Flatten its records.") from None
+        with path.open(encoding="utf-8", errors="surrogateescape") as file:
+            lines = enumerate(_lines(file), 1)
+            line = next((number for number, text in lines if re.search("[\udc80-\udcff]", text)), 1)
+        raise UserError(
+            f'{path}, line {line} is not UTF-8 text. Save the file again as UTF-8 (in Excel, "CSV UTF-8").'
+        ) from None
 
 
-def _not_json(place: str, error: json.JSONDecodeError) -> UserError:
-    return UserError(f"{place} is not valid JSON: {error.msg} (column {error.colno}). Fix or remove it.")
+def _lines(file: TextIO) -> Iterator[str]:
+    """In files that were joined end to end, any line may start with a byte order mark."""
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARS), ""), 1):
+        if len(line) == MAX_LINE_CHARS:
+            raise UserError(
+                f"{file.name}, line {number} is longer than {MAX_LINE_CHARS >> 20} MB. Write one row a line."
+            )
+        yield line.removeprefix("\ufeff")
+
+
+def _not_json(place: str, error: ValueError | RecursionError) -> UserError:
+    if isinstance(error, json.JSONDecodeError):
+        return UserError(f"{place} is not valid JSON: {error.msg} (column {error.colno}). Fix or remove it.")
+    if isinstance(error, RecursionError):
+        return UserError(f"{place} nests values too deeply to read. Flatten its records.")
+    return UserError(f"{place} holds a number with thousands of digits. Put quotes around it.")
 
 
 def _object_row(place: str, value: Any) -> Row:
@@ -146,15 +181,15 @@ def _object_row(place: str, value: Any) -> Row:
 def _json_lines(path: Path) -> Iterator[Row]:
     started = False
     with _opened(path) as file:
-        for number, line in enumerate(file, 1):
-            if line.isspace():
+        for number, line in enumerate(_lines(file), 1):
+            if not line or line.isspace():
                 continue
             if not started and (line.lstrip()[0] == "[" or line.strip() == "{"):
                 yield from json_rows(read_json(path), path)
                 return
             try:
                 value = json.loads(line)
-            except json.JSONDecodeError as error:
+            except (ValueError, RecursionError) as error:
                 raise _not_json(f"{path}, line {number}", error) from None
             if not started and isinstance(value, dict) and list(value) == ["data"]:
                 yield from json_rows(value, path)
@@ -170,27 +205,43 @@ def _parquet(path: Path) -> Iterator[Row]:
     try:
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             names = [name.strip().lower() for name in file.schema_arrow.names]
-            images = any(leaf.name == "bytes" or "image" in leaf.path for leaf in file.schema)
-            parts = file.iter_batches(_IMAGES_AT_ONCE if images else _ROWS_AT_ONCE, use_threads=False)
-            batches = ([column.to_pylist() for column in batch] for batch in parts)
-            records = (cells for batch in batches for cells in zip(*batch, strict=True))
+            batches = _within_limit(file, path)
+            columns = ([column.to_pylist() for column in batch] for batch in batches)
+            records = (cells for batch in columns for cells in zip(*batch, strict=True))
             for number, cells in enumerate(records, 1):
                 yield Row(f"{path}, row {number}", dict(zip(names, cells, strict=True)))
-    except (pa.ArrowException, OSError) as error:
-        raise UserError(f"Cannot read {path} as Parquet: {error}") from None
+    except UserError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise UserError(f"Cannot read {path} as Parquet: {error}. Export it again.") from None
 
 
-def _separated(path: Path, columns: Collection[str], headerless: Sequence[str]) -> Iterator[Row]:
-    csv.field_size_limit(_LONGEST_CELL)
+def _within_limit(file: Any, path: Path) -> Iterator[Any]:
+    """The footer tells of compression. Repeated values show their size only as they are read."""
+    limit = max(_PARQUET_BYTES[0], _PARQUET_BYTES[1] * path.stat().st_size)
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    leaves = (group.column(at) for group in groups for at in range(group.num_columns))
+    declared, size = sum(leaf.total_uncompressed_size + 8 * leaf.num_values for leaf in leaves), 0
+    for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE, use_threads=False) if declared <= limit else ():
+        if (size := size + batch.get_total_buffer_size()) > limit:
+            break
+        yield batch
+    if max(declared, size) > limit:
+        raise UserError(f"{path} unpacks to more than {limit >> 20:,} MB. Save it as JSONL.")
+
+
+def _separated(path: Path, columns: Collection[str], headerless: Sequence[Sequence[str]]) -> Iterator[Row]:
+    csv.field_size_limit(MAX_LINE_CHARS)
     with _opened(path, newline="") as file:
-        top = list(islice(file, _LINES_ABOVE_HEADER))
-        if not any(line.strip() for line in top) and not file.read().strip():
+        top = list(islice(_lines(file), _LINES_ABOVE_HEADER))
+        if not any(map(str.strip, top)) and not any(map(str.strip, _lines(file))):
             return
         skipped, separator, names = _header(path, top, columns, headerless)
+        blank = dict.fromkeys(names, "")
 
         def reader(quoting: Any) -> Any:
             file.seek(0)
-            lines = islice(file, skipped, None)
+            lines = islice(_lines(file), skipped, None)
             return csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
 
         # Spreadsheets quote the cells of a TSV; most scripts write quotation marks as plain text.
@@ -205,8 +256,7 @@ def _separated(path: Path, columns: Collection[str], headerless: Sequence[str]) 
                         f"Put double quotes around text that holds {separator!r}."
                     )
                 if any(map(str.strip, cells)) and _names(cells) != names:
-                    cells += [""] * (len(names) - len(cells))
-                    yield Row(f"{path}, line {line}", dict(zip(names, cells, strict=False)))
+                    yield Row(f"{path}, line {line}", blank | dict(zip(names, cells, strict=False)))
                 line = skipped + records.line_num + 1
         except csv.Error as error:
             raise UserError(f"{path}, line {line}: {error}. Check its double quotes.") from None
@@ -223,30 +273,45 @@ def _names(cells: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
 
 
+class _Split(NamedTuple):
+    line: int
+    mark: str
+    names: list[str]
+
+
 def _header(
-    path: Path, top: list[str], columns: Collection[str], headerless: Sequence[str]
+    path: Path, top: list[str], columns: Collection[str], headerless: Sequence[Sequence[str]]
 ) -> tuple[int, str, list[str]]:
     """How many lines come before the data, the separator, and the names of the columns."""
-    separators = sorted(
-        _SEPARATORS, key=lambda mark: mark != ("\t" if path.suffix.lower() == ".tsv" else ",")
-    )
-    candidates = [
-        (number, mark, _names(next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])))
+    first_choice = "\t" if path.suffix.lower() == ".tsv" else ","
+    marks = sorted(_SEPARATORS + " " * bool(headerless), key=lambda mark: mark != first_choice)
+    splits = [
+        _Split(number, mark, _names(next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])))
         for number, line in enumerate(top, 1)
-        for mark in separators
-        if not line.lower().startswith("sep=")
+        if line.strip(_SEPARATORS + " \r\n") and not line.lower().startswith("sep=")
+        for mark in marks
     ]
-    if columns:
-        named = [entry for entry in candidates if any(name in columns for name in entry[2])]
-    else:
-        named = [entry for entry in candidates if sum(map(bool, entry[2])) > 1]
-        named = named or [entry for entry in candidates if any(entry[2])]
-    if not named and headerless:
-        return 0, max(separators, key=lambda mark: sum(mark in line for line in top)), list(headerless)
+    filled = [split for split in splits if any(split.names)]
+    wide = [split for split in filled if sum(map(bool, split.names)) > 1]
+    named = [split for split in filled if set(split.names) & set(columns)] if columns else wide or filled
+    if not named and headerless and wide:
+        fitting = (
+            (split.line - 1, split.mark, list(names))
+            for split in wide
+            for names in headerless
+            if len(names) == sum(map(bool, split.names)) and split.line == wide[0].line
+        )
+        return next(fitting, (wide[0].line - 1, wide[0].mark, list(headerless[0])))
     if not named:
         raise UserError(f"{path} has no header line. Add one that names its columns: {', '.join(columns)}.")
-    first_line = [entry for entry in named if entry[0] == named[0][0]]
-    number, mark, names = max(first_line, key=lambda entry: len(entry[2]))
-    if repeated := [name for name in names if name and names.count(name) > 1]:
+    # A title such as "Content" looks like a header, but then the next line is one, with more columns.
+    following = next((split.line for split in filled if split.line > named[0].line), 0)
+    headers = [split.line for split in named if split in wide]
+    line = following if headers[:1] == [following] else named[0].line
+    number, mark, names = max((split for split in named if split.line == line), key=lambda s: len(s.names))
+    uses = Counter(filter(None, names))
+    if len(uses) > MAX_COLUMNS:
+        raise UserError(f"{path}, line {number} names over {MAX_COLUMNS:,} columns. Keep those that matter.")
+    if repeated := [name for name, count in uses.items() if count > 1]:
         raise UserError(f"{path}, line {number}: two columns are named '{repeated[0]}'. Rename one.")
     return number, mark, names

@@ -1,7 +1,6 @@
 """Training data in any supported format, read as one checked `TrainingSet`."""
 
 import logging
-import random
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from embedsmith.artifacts import digest, fingerprint
 from embedsmith.errors import UserError, did_you_mean
-from embedsmith.formats.copies import known_positives, question_key
+from embedsmith.formats.copies import known_positives
 from embedsmith.formats.corpora import Corpus, joined
 from embedsmith.formats.examples import Dataset, Example, ids, rejected
 from embedsmith.formats.hub import is_hub
@@ -18,14 +17,14 @@ from embedsmith.formats.sources import locate
 from embedsmith.lazy import Chain, Lazy, keyed
 from embedsmith.records import Instructions, Question, QuestionColumns, TrainingSet, column, pick_questions
 
-__all__ = ["known_positives", "question_key"]
+__all__ = ["known_positives"]
 
 log = logging.getLogger(__name__)
 
 Entry = str | Path | Mapping[str, Any]
 Sources = Entry | Sequence[Entry]
 
-_COLUMNS = ("id", "text", "positives", "negatives", "origin", "corpus_id")
+_COLUMNS = ("id", "text", "positives", "negatives", "origin", "corpus_id", "extra")
 
 
 def read_training_set(sources: Sources, seed: int = 42) -> TrainingSet:
@@ -48,8 +47,8 @@ def _sampled(name: str, limit: int | None, seed: int) -> Dataset | Bundle:
 
         order = np.random.default_rng(seed).permutation(count)
         data.questions = pick_questions(data.questions, order[:limit].tolist())
-    elif limit is not None and isinstance(data, Dataset) and limit < count:
-        data.examples = random.Random(seed).sample(data.examples, limit)
+    elif isinstance(data, Dataset):
+        data = data.sampled(limit, seed)
     return data
 
 
@@ -82,7 +81,7 @@ def as_training_set(*datasets: Dataset | Bundle) -> TrainingSet:
     if len(parts) == 1:
         return TrainingSet(passages, parts[0], instructions)
     if any(isinstance(dataset, Bundle) for dataset in datasets):
-        columns = {name: Chain(column(part, name) for part in parts) for name in (*_COLUMNS, "extra")}
+        columns = {name: Chain(column(part, name) for part in parts) for name in _COLUMNS}
         return TrainingSet(passages, QuestionColumns(columns), instructions)
     return TrainingSet(passages, list(chain(*parts)), instructions)
 
@@ -117,7 +116,7 @@ def _renamed(questions: Sequence[Question], names: Mapping[str, Mapping[str, str
     """`names` holds each corpus's new ids."""
     if not any(names.values()):
         return questions
-    columns = {name: column(questions, name) for name in (*_COLUMNS, "extra")}
+    columns = {name: column(questions, name) for name in _COLUMNS}
 
     def renaming(field: str) -> Sequence[list[str]]:
         corpus_ids, listed = columns["corpus_id"], columns[field]

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from embedsmith.errors import UserError
 from embedsmith.formats.beir import write_collection
+from embedsmith.formats.copies import question_key
 from embedsmith.formats.corpus_json import write_with_corpora
 from embedsmith.formats.examples import Dataset, rejected, unused
 from embedsmith.formats.inline import write_inline, write_pairs
-from embedsmith.formats.training import as_training_set, question_key
+from embedsmith.formats.training import as_training_set
 from embedsmith.records import Collection, TrainingSet
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from embedsmith.formats.examples import Example
 from embedsmith.formats.hub import local_path
 from embedsmith.formats.images import passage_from
 from embedsmith.formats.spool import PassageSpool, Shelf
-from embedsmith.formats.tables import Row, as_text, read_json, read_rows
+from embedsmith.formats.tables import Row, as_list, as_text, read_json, read_rows
 from embedsmith.records import content_id, text_of
 
 MANIFEST = "generation_result.json"
@@ -133,13 +133,12 @@ def _nested(row: Row, name: str) -> Any:
     value = row.get(name)
     try:
         return json.loads(value) if isinstance(value, str) and value[0] in "[{" else value
-    except ValueError:
+    except (ValueError, RecursionError):
         return value
 
 
 def _list(row: Row, name: str) -> list[Any]:
-    value = _nested(row, name)
-    return value if isinstance(value, list) else [] if value is None else [value]
+    return as_list(_nested(row, name))
 
 
 def _objects(row: Row, name: str) -> list[Row]:

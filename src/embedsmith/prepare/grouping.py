@@ -1,5 +1,6 @@
 """Which documents must stay on one side of a split."""
 
+import logging
 import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,10 +11,16 @@ import numpy as np
 from embedsmith.documents.repeats import words_of
 from embedsmith.documents.shingles import first_holders, shingle_sets
 from embedsmith.errors import UserError
+from embedsmith.formats.examples import ids
 from embedsmith.formats.tables import read_json
 from embedsmith.lazy import pick
 from embedsmith.prepare.generated import Document
 
+log = logging.getLogger(__name__)
+
+_LEAST_SHARE = 0.02  # of the questions, for each held-out part
+_MOST_SECTIONS = 10
+_PASSAGES_IN_A_SECTION = 5
 _CONTAINED = 0.6
 _CANDIDATES = 3
 _FEWEST_SAMPLED = 16
@@ -50,6 +57,37 @@ def group_documents(
     for number, document in enumerate(documents):
         groups.setdefault(root(number), []).append(document)
     return list(groups.values())
+
+
+def by_section(groups: list[list[Document]], held_out: int, dropped: Counter[str]) -> list[list[Document]]:
+    """Where whole documents cannot fill the `held_out` parts, each section of a long one is a group."""
+    weights = sorted(filter(None, (sum(len(each.questions) for each in group) for group in groups)))
+    if len(weights) > held_out and sum(weights[:-1]) >= _LEAST_SHARE * held_out * sum(weights):
+        return groups
+    result = [part for group in groups for part in _sections(group, dropped)]
+    if len(result) > len(groups):
+        log.info("prep: too few documents, so held-out questions come from other sections of the same ones")
+    return result
+
+
+def _sections(group: list[Document], dropped: Counter[str]) -> list[list[Document]]:
+    """Only its longest document is cut: the others repeat it, in places that are not known."""
+    longest = max(group, key=lambda document: len(document.passage_ids))
+    keys = list(dict.fromkeys(longest.passage_ids))
+    questions = [question for document in group for question in document.questions]
+    if (count := min(_MOST_SECTIONS, len(keys) // _PASSAGES_IN_A_SECTION)) < 2 or not questions:
+        return [group]
+    sections = [Document(longest.names, []) for _ in range(count)]
+    homes = {key: at * count // len(keys) for at, key in enumerate(keys)}
+    for key, home in homes.items():
+        sections[home].passage_ids.append(key)
+    for question in questions:
+        first, *others = {homes.get(key) for key in ids(question.positives)}
+        if first is None or others:
+            dropped["citing two sections, or another version, of a document that was split"] += 1
+        else:
+            sections[first].questions.append(question)
+    return [[section] for section in sections]
 
 
 def near_duplicates(texts: Sequence[str]) -> Iterator[tuple[int, int]]:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -52,7 +51,7 @@ def nearest_allowed(
     queries: np.ndarray,
     passages: np.ndarray,
     count: int,
-    banned: Sequence[Collection[int]],
+    banned: Sequence[set[int]],
     ceilings: np.ndarray | None = None,
     among: np.ndarray | None = None,
     device: "str | torch.device | None" = None,
@@ -74,17 +73,18 @@ def nearest_allowed(
         short, step = {}, max(1, _CANDIDATES_AT_ONCE // width)
         for start in range(0, len(pending), step):
             asked = pending[start : start + step]
-            found = search(queries[asked], k=width, ceilings=None if ceilings is None else ceilings[asked])
-            for query, values, candidates in zip(asked, *found, strict=True):
-                free = (
-                    at for at, row in enumerate(candidates.tolist()) if row >= 0 and row not in banned[query]
-                )
-                allowed = list(islice(free, count))
-                scores[query], rows[query] = -np.inf, -1
-                scores[query, : len(allowed)] = values[allowed]
-                rows[query, : len(allowed)] = candidates[allowed]
-                if len(allowed) < count:
-                    short[query] = bool(candidates[-1] >= 0)
+            values, candidates = search(
+                queries[asked], k=width, ceilings=None if ceilings is None else ceilings[asked]
+            )
+            free = candidates >= 0
+            for at, (query, found) in enumerate(zip(asked, candidates.tolist(), strict=True)):
+                if not banned[query].isdisjoint(found):
+                    free[at] &= [row not in banned[query] for row in found]
+            order = np.argsort(~free, axis=1, kind="stable")[:, :count]
+            kept, places = np.take_along_axis(free, order, 1), (asked, slice(order.shape[1]))
+            scores[places] = np.where(kept, np.take_along_axis(values, order, 1), -np.inf)
+            rows[places] = np.where(kept, np.take_along_axis(candidates, order, 1), -1)
+            short |= {asked[at]: bool(candidates[at, -1] >= 0) for at in np.flatnonzero(kept.sum(1) < count)}
         return short
 
     pending, width = list(range(len(queries))) if count else [], count + _SPARE_CANDIDATES

@@ -4,7 +4,6 @@ import hashlib
 import io
 import json
 import logging
-import random
 import re
 import shutil
 from collections import Counter, defaultdict
@@ -154,9 +153,7 @@ def _unfinished(entry: Entry, folder: Path, options: Options) -> str | None:
 
 def _write_source(entry: Entry, folder: Path, options: Options, stamp: str) -> None:
     [(name, limit)] = entries(entry)
-    dataset = locate(name).read()
-    if limit is not None and limit < len(dataset.examples):
-        dataset.examples = random.Random(options.seed).sample(dataset.examples, limit)
+    dataset = locate(name).read().sampled(limit, options.seed)
     size, dataset.examples = len(dataset.examples), dataset.examples[: options.max_samples]
     if not as_training_set(dataset).questions:
         raise UserError(f"{name} gives no questions. Leave it out.")

@@ -186,6 +186,6 @@ def _too_small(
         f"Too little data: the {part} split would be empty. Filling {', '.join(needed)} takes at least "
         f"{len(needed)} different documents with questions, or {len(needed)} labelled questions. Found "
         f"{documents} such document(s), counting near-duplicates and bundles as one, and {questions} "
-        "labelled question(s). Add documents, save a long one as several files, or set train_data_path."
+        "labelled question(s). Add documents, or set train_data_path."
         + (f" Questions left out: {lost}." if lost else "")
     )

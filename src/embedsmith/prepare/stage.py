@@ -13,12 +13,13 @@ from embedsmith import distributed
 from embedsmith.artifacts import Output, Summary, digest
 from embedsmith.errors import UserError
 from embedsmith.formats import beir
+from embedsmith.formats.copies import question_key
 from embedsmith.formats.corpora import Corpus
 from embedsmith.formats.examples import Dataset
 from embedsmith.formats.holdout import DEV_SHARE
 from embedsmith.formats.hub import local_path
 from embedsmith.formats.sources import locate
-from embedsmith.formats.training import question_key, read_training_set, source_digest
+from embedsmith.formats.training import read_training_set, source_digest
 from embedsmith.models.source import model_digest
 from embedsmith.prepare import assemble
 from embedsmith.prepare.generated import read_documents, record_files
@@ -217,7 +218,7 @@ def _inputs(config: PrepConfig) -> object:
 
 
 def _prepared(config: PrepConfig) -> assemble.Prepared:
-    from embedsmith.prepare.grouping import group_documents
+    from embedsmith.prepare.grouping import by_section, group_documents
 
     dropped: Counter[str] = Counter()
     files = _generated_files(config)
@@ -234,6 +235,8 @@ def _prepared(config: PrepConfig) -> assemble.Prepared:
     if config.train_input_file:
         shares = {"dev": 0, "test": 0}
     groups = group_documents(documents, texts, config.group_files if documents else ())
+    if not labelled and not config.group_files:
+        groups = by_section(groups, sum(share > 0 for share in shares.values()), dropped)
     parts = split(
         corpus.passages,
         groups,
