@@ -7,11 +7,11 @@ from embedsmith.errors import UserError
 from embedsmith.version import __version__
 
 if TYPE_CHECKING:
-    from embedsmith.evaluate.lookup import Search
     from embedsmith.models.embedder import Embedder
     from embedsmith.models.reranker import Reranker
     from embedsmith.pipeline import embed, rerank, run
     from embedsmith.records import ImagePassage
+    from embedsmith.search.lookup import Search
 
 __all__ = [
     "Embedder",
@@ -29,7 +29,7 @@ _HOMES = {
     "Embedder": "models.embedder",
     "ImagePassage": "records",
     "Reranker": "models.reranker",
-    "Search": "evaluate.lookup",
+    "Search": "search.lookup",
 }
 
 

@@ -93,9 +93,14 @@ def test_passages_are_embedded_once_and_damage_is_repaired(tiny_embedder, tmp_pa
     passages, encode, seen = [*tiny.texts(20), "tide", "tide"], embedder.encode, []
     monkeypatch.setattr(embedder, "encode", lambda texts, *rest: seen.extend(texts) or encode(texts, *rest))
     cache.encode(embedder, passages[:5], "passage")
-    first = late.search(embedder, cache, passages[3:5], passages, 2)
+
+    def search():
+        stored = cache.encode(embedder, passages, "passage")
+        return late.nearest(embedder.encode_queries(passages[3:5]), stored, 2, "cpu")
+
+    first = search()
     assert first[1][:, 0].tolist() == [3, 4]
     assert len(seen) == 21 + 2
     for path in tmp_path.rglob("*.f32"):
         path.write_bytes(b"cut short")
-    np.testing.assert_allclose(late.search(embedder, cache, passages[3:5], passages, 2), first, atol=1e-4)
+    np.testing.assert_allclose(search(), first, atol=1e-4)

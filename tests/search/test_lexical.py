@@ -34,3 +34,9 @@ def test_latent_search_finds_a_topic_without_a_shared_word():
     latent = Latent(index)
     scores = latent.passages @ latent.vectors(index.counts(terms(["pollen"])))[0]
     assert scores[0] > 0.9 > 0.1 > scores[8]
+
+
+def test_ascii_text_has_the_terms_that_it_has_in_any_other():
+    texts = [*tiny.texts(20), "It's x_1, A4 & 2nd-hand: __init__()", " ".join(bm25s.stopwords.STOPWORDS_EN)]
+    assert list(terms(texts)) == list(terms(f"{text} …" for text in texts))
+    assert next(terms(texts[-1:])) == []

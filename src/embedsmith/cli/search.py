@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from embedsmith.evaluate.lookup import RERANKED, Hit, side_by_side
+from embedsmith.report.examples import excerpt
+from embedsmith.search.lookup import RERANKED, Hit, side_by_side
 
 _COLUMN = 36  # the least width at which hits stand side by side
 _EXCERPT = 200
@@ -49,11 +50,6 @@ def main(words: list[str]) -> int:
 def _cell(one_or_none: list[Hit]) -> Text:
     cell = Text()
     for hit in one_or_none:
-        text = _plain(hit.text)
-        shown = f"{text[:_EXCERPT].rstrip()}..." if len(text) > _EXCERPT else text
-        cell.append(f"{hit.score:.3f}", "bold").append(f"  {_plain(hit.id)}\n", "cyan").append(shown)
+        cell.append(f"{hit.score:.3f}", "bold").append(f"  {excerpt(hit.id)}\n", "cyan")
+        cell.append(excerpt(hit.text, _EXCERPT))
     return cell
-
-
-def _plain(text: str) -> str:
-    return "".join(filter(str.isprintable, " ".join(text.split())))  # a document must not steer the terminal

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from embedsmith.artifacts import Summary
+from embedsmith.pipeline import STAGES
 from embedsmith.settings import Settings
 
 
@@ -19,24 +20,38 @@ def results(command: str, configs: Mapping[str, Any], summaries: Mapping[str, Su
     elif len(configs) == 1 and configs.keys() & {"sdg", "prep", "export"} and "preview" not in sdg:
         values(next(iter(summaries.values())))
     if "eval" in summaries:
-        _evaluation(summaries["eval"])
-        print(f"Report: {configs['eval'].output.folder / 'report.html'}")
+        _evaluation(summaries["eval"], brief=len(configs) > 1)
+        print(f"Report:   {configs['eval'].output.folder / 'report.html'}")
     if "finetune" in summaries and "deploy" not in summaries:
         layout = configs["finetune"].layout
-        print(f"Model:  {layout.model}")
+        kept = " (the base model)" * (summaries["finetune"].get("selected") == "base")
+        print(f"Model:    {layout.model}{kept}")
+        if command == "embed" and layout.train_data.is_file():
+            print(f'Try it:   embedsmith search {shlex.quote(str(layout.root))} "a question"')
         print(f"Serve it: embedsmith {command} deploy {shlex.quote(f'model_dir={layout.root}')}")
 
 
-def _evaluation(summary: Summary) -> None:
-    from embedsmith.evaluate.results import table
-
-    heading, rows = table(summary)
-    widths = [max(map(len, column)) for column in zip(heading, *rows, strict=True)]
+def _evaluation(results: Summary, brief: bool) -> None:
+    """Each metric for each system, then the main comparison. `brief` keeps only the headline's cut-off."""
+    metadata = results["_metadata"]
+    repeats = {"finetuned"} if metadata["finetuned_is_base"] else ()
+    systems = [name for name in results if not name.startswith("_") and name not in repeats]
+    changes = results["_comparisons"].get("_vs_".join(metadata["compared"] or ()))
+    rows = [
+        ["metric", *systems, *([f"{' - '.join(metadata['compared'])} (95% interval)"] if changes else ())]
+    ]
+    for section, metrics in results[systems[0]].items():
+        for metric in metrics:
+            if not brief or metric.partition("@")[2] == metadata["headline"].partition("@")[2]:
+                rows.append([metric, *(f"{results[name][section][metric]:.3f}" for name in systems)])
+                if changes:
+                    rows[-1].append("{delta:+.3f} ({low:+.3f} to {high:+.3f})".format(**changes[metric]))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print()
-    for row in (heading, *rows):
+    for row in rows:
         cells = [cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True)]
         print("  ".join([row[0].ljust(widths[0]), *cells]))
-    print("", *summary["_metadata"]["verdict"], "", sep="\n")
+    print("", *metadata["verdict"], "", sep="\n")
 
 
 def values(summary: Mapping[str, Any]) -> None:
@@ -64,8 +79,7 @@ def info(configs: Mapping[str, Any]) -> None:
 
 
 def stage_list(command: str, recipe: object) -> str:
-    names = ("sdg", "prep", "finetune", "eval", "export", "deploy")
-    lines = [f"  {name:9} {getattr(recipe, name).__doc__}" for name in names]
+    lines = [f"  {name:9} {getattr(recipe, name).__doc__}" for name in STAGES]
     lines += [
         "  run       Several stages in a row: --from sdg --to eval.",
         "  info      What has run, and where.",

@@ -5,17 +5,21 @@ from typing import Any, cast
 
 import numpy as np
 
-from embedsmith.evaluate.metrics import per_query
-from embedsmith.evaluate.runs import Searcher, Vectors
+from embedsmith.evaluate.metrics import Run, per_query
+from embedsmith.evaluate.runs import Searcher
 from embedsmith.search.compact import EmbeddingType, as_type, shortened
+from embedsmith.search.late import Vectors
 
 _TYPES: tuple[EmbeddingType, ...] = ("float", "int8", "binary")
 
 
 def by_size(
-    searcher: Searcher, vectors: Vectors, sizes: Sequence[int] | None, normalize: bool, k: int
+    searcher: Searcher, vectors: Vectors, full: Run, sizes: Sequence[int] | None, normalize: bool, k: int
 ) -> list[dict[str, Any]]:
-    """A row for each size and type, with a vector's bytes and the mean nDCG at `k`. Queries are cut alike."""
+    """A row for each size and type, with a vector's bytes and the mean nDCG at `k`. Queries are cut alike.
+
+    `full` is the run of the vectors as they are.
+    """
     width = vectors.queries.shape[1]
     sizes = [width >> halvings for halvings in range(4)] if sizes is None else sizes
     rows = []
@@ -29,7 +33,8 @@ def by_size(
                 return _signs(stored(block), size) if kind == "binary" else stored(block)
 
             passages = cast(np.ndarray, _Converted(vectors.passages, scored))
-            run = searcher.search(Vectors(scored(vectors.queries), passages, vectors.device), k, note=False)
+            smaller = Vectors(scored(vectors.queries), passages, vectors.device)
+            run = full if (size, kind) == (width, "float") else searcher.search(smaller, k, note=False)
             ndcg = per_query(run, searcher.collection.qrels, [k])[f"NDCG@{k}"].mean()
             bytes_each = stored(vectors.queries[:1]).nbytes
             rows.append(

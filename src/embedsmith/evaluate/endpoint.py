@@ -1,16 +1,15 @@
 """Evaluating a live endpoint, and whether its metrics drift from the checkpoint's."""
 
-import ipaddress
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from embedsmith.addresses import is_local
 from embedsmith.errors import UserError
 from embedsmith.formats.images import as_data_url
 from embedsmith.progress import progress
@@ -85,7 +84,7 @@ class Endpoint:
             base_url=settings.nim_url,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=settings.nim_timeout,
-            trust_env=not _is_local(settings.nim_url),  # or a proxy would get the documents
+            trust_env=not is_local(settings.nim_url),
         )
         self._width, self._retried = settings.nim_embedding_dimension, list[str]()
         self.model = settings.nim_model or self._call(
@@ -263,14 +262,6 @@ def _in_order(items: list[Any], count: int) -> list[Any]:
     if [item["index"] for item in ordered] != list(range(count)):
         raise ValueError(f"its indices are not 0 to {count - 1}")
     return ordered
-
-
-def _is_local(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    with suppress(ValueError):
-        address = ipaddress.ip_address(host)
-        return address.is_loopback or address.is_unspecified
-    return host == "localhost"
 
 
 def compare_metrics(

@@ -93,14 +93,19 @@ def _embedders(
 ) -> tuple[dict[str, Run], dict[str, Any]]:
     """Each model's run, and its scores with smaller vectors."""
     dimensions = trained.get("matryoshka_dims") if config.eval_dims is None else config.eval_dims
-    runs, sizes = {}, {}
+    runs: dict[str, Run] = {}
+    sizes: dict[str, Any] = {}
+    names: dict[str, str] = {}  # by identity: a base that was kept is searched with once
     for name, (model, changes) in systems.items():
         embedder = searcher.load(model, changes)
+        if (twin := names.setdefault(embedder.identity, name)) != name:
+            runs[name] = runs[twin]
+            sizes |= {name: sizes[twin]} if twin in sizes else {}
+            continue
         vectors, normalize = searcher.vectors(embedder), embedder.spec.l2_normalize
         del embedder  # one model in memory at a time
         runs[name] = searcher.search(vectors)
         if config.eval_compact and vectors.passages.ndim == 2:  # token vectors are served only as floats
-            sizes[name] = by_size(
-                searcher, vectors, dimensions, normalize, scoring.headline_k(config.k_values)
-            )
+            k = scoring.headline_k(config.k_values)
+            sizes[name] = by_size(searcher, vectors, runs[name], dimensions, normalize, k)
     return runs, sizes

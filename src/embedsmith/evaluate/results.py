@@ -131,21 +131,3 @@ def evidence(results: Mapping[str, Any]) -> str:
         for origin, count in metadata["query_origins"].items()
     ]
     return f"Searched {metadata['passages']:,} passages with {'; and '.join(parts)}."
-
-
-def table(results: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """A heading and rows: each metric for each system, then the main comparison with its interval."""
-    systems = [name for name in results if not name.startswith("_")]
-    main = "_vs_".join(results["_metadata"].get("compared") or ())
-    compared = [each for each in results["_comparisons"].items() if each[0] == main]
-    heading = ["metric", *systems, *(f"{name.replace('_vs_', ' - ')} (95% interval)" for name, _ in compared)]
-    rows = [
-        [
-            metric,
-            *(f"{results[name][section][metric]:.3f}" for name in systems),
-            *("{delta:+.3f} ({low:+.3f} to {high:+.3f})".format(**each[metric]) for _, each in compared),
-        ]
-        for section, *_ in FAMILIES
-        for metric in results[systems[0]][section]
-    ]
-    return heading, rows

@@ -1,34 +1,22 @@
 """What each system retrieves for a collection's queries."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from embedsmith import distributed
 from embedsmith.evaluate.metrics import Run, per_query
-from embedsmith.lazy import Lazy
 from embedsmith.models.embedder import Embedder
 from embedsmith.models.reranker import Reranker
 from embedsmith.progress import progress
-from embedsmith.records import Collection, text_of
-from embedsmith.search import late
+from embedsmith.records import Collection
 from embedsmith.search.fusion import best_first
-from embedsmith.search.lexical import Bm25, terms
+from embedsmith.search.late import Vectors, best_rows
 from embedsmith.search.vectors import VectorCache
-from embedsmith.search.windows import LongDocuments, Windows, whole, windows
-
-
-class Vectors(NamedTuple):
-    """One model's vectors for a collection's queries and for the rows of its windows."""
-
-    queries: np.ndarray
-    passages: np.ndarray
-    device: str | None = None
-
-    def nearest(self, asked: list[int], k: int) -> tuple[np.ndarray, np.ndarray]:
-        return late.nearest(self.queries[asked], self.passages, k, self.device)
+from embedsmith.search.windows import LongDocuments, Windows, windows
+from embedsmith.search.words import Words
 
 
 def dense_run(
@@ -44,42 +32,8 @@ def dense_run(
     return {query_ids[at]: {key: score for key, (score, _) in hits.items()} for at, hits in found.items()}
 
 
-def best_rows(
-    vectors: Vectors, asked: list[int], owners: Sequence[str], k: int, reach: int = 0
-) -> dict[int, dict[str, tuple[float, int]]]:
-    """Each query's `k` best owners with their best score and row. The search deepens until it has them."""
-    found: dict[int, dict[str, tuple[float, int]]] = {}
-    reach = max(reach, k)
-    while asked:
-        for at, scores, rows in zip(asked, *vectors.nearest(asked, reach), strict=True):
-            hits = found[at] = {}
-            for score, row in zip(scores.tolist(), rows.tolist(), strict=True):
-                hits.setdefault(owners[row], (score, row))
-                if len(hits) == k:
-                    break
-        asked = [at for at in asked if len(found[at]) < k and reach < len(owners)]
-        reach *= 4
-    return found
-
-
-class Words:
-    """BM25 over whole passages, however long."""
-
-    def __init__(self, passages: Mapping[str, str]) -> None:
-        corpus = whole(passages)
-        self._index, self._keys = Bm25(terms(Lazy(text_of, corpus.texts))), corpus.owners
-
-    def hits(self, queries: Sequence[str], k: int) -> list[dict[str, float]]:
-        found = []
-        for words in terms(queries):
-            scores = self._index.scores(words)
-            best = np.argpartition(-scores, min(k, len(scores)) - 1)[:k]
-            found.append({self._keys[row]: float(scores[row]) for row in best if scores[row] > 0})
-        return found
-
-
-def bm25_run(collection: Collection, k: int) -> Run:
-    found = Words(collection.passages).hits(list(collection.queries.values()), k)
+def bm25_run(collection: Collection, k: int, cache: Path | None = None) -> Run:
+    found = Words(collection.passages, cache).hits(list(collection.queries.values()), k)
     return dict(zip(collection.queries, found, strict=True))
 
 
@@ -143,7 +97,9 @@ class Searcher:
         return self.trimmed(run, depth)
 
     def lexical(self) -> Run:
-        return self.trimmed(distributed.on_first_rank(lambda: bm25_run(self.collection, self.depth + 1)))
+        return self.trimmed(
+            distributed.on_first_rank(lambda: bm25_run(self.collection, self.depth + 1, self._cache.folder))
+        )
 
     def text(self, query: str, key: str) -> str:
         """The passage or, of a long one, the chunk that last matched the query best."""

@@ -67,7 +67,7 @@ def submit(profile: Profile, command: list[str], detached: bool, ranks: bool) ->
     try:
         import submitit
     except ImportError:
-        raise UserError("Slurm profiles need submitit: pip install 'embedsmith[slurm]'") from None
+        raise UserError("Slurm profiles need submitit: pip install submitit") from None
 
     options = sbatch_options(profile, detached, ranks)
     executor = submitit.SlurmExecutor(

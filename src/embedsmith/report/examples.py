@@ -4,7 +4,7 @@ import io
 from typing import NamedTuple
 
 from embedsmith.formats.images import as_data_url, decode_image
-from embedsmith.records import ImagePassage
+from embedsmith.records import ImagePassage, text_of
 
 _THUMBNAIL = (480, 480)
 
@@ -32,3 +32,10 @@ class Example(NamedTuple):
     before: float
     after: float
     passages: list[Shown]
+
+
+def excerpt(passage: str, length: int = 420) -> str:
+    """Its start on one line, without the characters that could steer a terminal."""
+    text = " ".join(text_of(passage)[: 4 * length].split())
+    shown = "".join(filter(str.isprintable, text[:length]))
+    return f"{shown.rstrip()}…" if len(text) > length else shown

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, PackageLoader
 
 from embedsmith.progress import duration
-from embedsmith.records import text_of
 from embedsmith.report import charts
 from embedsmith.report.advice import advice
-from embedsmith.report.examples import Example
+from embedsmith.report.examples import Example, excerpt
 from embedsmith.report.history import History, command
 from embedsmith.version import __version__
 
@@ -56,7 +55,7 @@ def render(
             name.replace("NDCG", "nDCG").replace("P@", "Precision@") if name[:3] != "MAP" else name
         ),
         "words": lambda name: WRITERS.get(name) or str(name).replace("_", " "),
-        "excerpt": _excerpt,
+        "excerpt": excerpt,
         "duration": duration,
     }
     stages = {**history.settings, "eval": settings}
@@ -123,9 +122,3 @@ def _facts(metadata: Mapping[str, Any], history: History) -> Iterator[tuple[str,
 
 def _listed(versions: Mapping[str, str]) -> str:
     return ", ".join(f"{name} {each}" for name, each in versions.items())
-
-
-def _excerpt(passage: str, length: int = 420) -> str:
-    text = " ".join(text_of(passage)[: 4 * length].split())
-    shown = "".join(filter(str.isprintable, text[:length]))
-    return f"{shown.rstrip()}…" if len(text) > length else shown

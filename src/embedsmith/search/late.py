@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +11,6 @@ from embedsmith.progress import progress
 from embedsmith.search.compact import unit
 from embedsmith.search.dense import top_k
 from embedsmith.search.maxsim import maxsim
-from embedsmith.search.vectors import VectorCache
-
-if TYPE_CHECKING:
-    from embedsmith.models.embedder import Embedder
 
 # Tokens of the queries and of the passages that are on the device at once.
 _QUERY_TOKENS = 16384
@@ -22,12 +18,33 @@ _PASSAGE_TOKENS = 65536
 _MOST_PASSAGES = 1024
 
 
-def search(
-    embedder: "Embedder", cache: VectorCache, queries: Sequence[str], passages: Sequence[str], k: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each query's `k` best scores and their positions in `passages`, whose vectors are cached."""
-    stored = cache.encode(embedder, passages, "passage")
-    return nearest(embedder.encode_queries(queries), stored, k, embedder.network.device)
+class Vectors(NamedTuple):
+    """One model's vectors for some queries and for the rows of a corpus's windows."""
+
+    queries: np.ndarray
+    passages: np.ndarray
+    device: str | None = None
+
+    def nearest(self, asked: list[int], k: int) -> tuple[np.ndarray, np.ndarray]:
+        return nearest(self.queries[asked], self.passages, k, self.device)
+
+
+def best_rows(
+    vectors: Vectors, asked: list[int], owners: Sequence[str], k: int, reach: int = 0
+) -> dict[int, dict[str, tuple[float, int]]]:
+    """Each query's `k` best owners with their best score and row. The search deepens until it has them."""
+    found: dict[int, dict[str, tuple[float, int]]] = {}
+    reach = max(reach, k)
+    while asked:
+        for at, scores, rows in zip(asked, *vectors.nearest(asked, reach), strict=True):
+            hits = found[at] = {}
+            for score, row in zip(scores.tolist(), rows.tolist(), strict=True):
+                hits.setdefault(owners[row], (score, row))
+                if len(hits) == k:
+                    break
+        asked = [at for at in asked if len(found[at]) < k and reach < len(owners)]
+        reach *= 4
+    return found
 
 
 def nearest(

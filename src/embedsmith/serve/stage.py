@@ -1,12 +1,12 @@
 """The deploy stage: serve a model with the built-in server, or start NVIDIA's NIM or vLLM container."""
 
-import ipaddress
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from embedsmith.addresses import is_loopback
 from embedsmith.artifacts import Summary
 from embedsmith.errors import UserError
 from embedsmith.formats.images import MAX_IMAGE_PIXELS
@@ -151,11 +151,7 @@ def deploy(config: DeployConfig) -> Summary:
 def _check_exposure(config: DeployConfig) -> None:
     if not config.api_key() and "api_key_env" in config.model_fields_set:
         raise UserError("The variable that api_key_env names is not set. Put the key in it.")
-    try:
-        loopback = ipaddress.ip_address(config.bind_address).is_loopback
-    except ValueError:
-        loopback = config.bind_address == "localhost"
-    if loopback or config.allow_unauthenticated:
+    if is_loopback(config.bind_address) or config.allow_unauthenticated:
         return
     exposed = f"bind_address={config.bind_address} lets other machines use this server"
     if config.backend in ("nim", "vllm"):

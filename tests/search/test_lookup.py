@@ -8,9 +8,9 @@ import tiny
 from embedsmith import Embedder, Reranker, UserError, embed
 from embedsmith.artifacts import Output
 from embedsmith.cli.main import main
-from embedsmith.evaluate.lookup import Search, side_by_side
 from embedsmith.formats.training import read_training_set
 from embedsmith.layout import Layout
+from embedsmith.search.lookup import Search, side_by_side
 
 QUESTION = "honey from the hive"
 

@@ -46,11 +46,11 @@ class Search:
             raise UserError("Give the reranker one candidate or more.")
         _check_kinds(layout, rerank)
 
-        from embedsmith.evaluate.runs import Words
         from embedsmith.models.embedder import Embedder
         from embedsmith.models.reranker import Reranker
         from embedsmith.search.vectors import VectorCache
         from embedsmith.search.windows import windows
+        from embedsmith.search.words import Words
 
         self.hybrid_weight = fusion.weight_for(hybrid_weight, trained)[0]
         self._candidates, self._device = candidates, device
@@ -63,11 +63,11 @@ class Search:
             name: (model, VectorCache(layout.vectors).encode(model, self._windows.texts, "passage"))
             for name, model in {"base": base, "finetuned": tuned}.items()
         }
-        self._words = Words(self._passages)
+        self._words = Words(self._passages, layout.vectors)
 
     def hits(self, question: str, count: int = 5) -> dict[str, list[Hit]]:
         """The best passages under "base", "finetuned", "hybrid" and, with a reranker, "reranked"."""
-        from embedsmith.evaluate.runs import Vectors, best_rows
+        from embedsmith.search.late import Vectors, best_rows
 
         _check_question(question, count)
         depth, windows = max(count, self._candidates, fusion.DEPTH), self._windows
