@@ -1,6 +1,7 @@
 """The stages in order: which settings each one gets, and running them."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -10,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from embedsmith import distributed
-from embedsmith.artifacts import Summary, exclusive
+from embedsmith.artifacts import STATE_DIR, Summary, exclusive
 from embedsmith.errors import UserError, did_you_mean
 from embedsmith.layout import Layout
 from embedsmith.models.source import resolve_model
@@ -139,6 +140,8 @@ class Recipe:
         with ExitStack() as stack:
             if len(configs) > 1:
                 distributed.on_first_rank(partial(_prepare_run, configs, stack))
+            elif configs.keys() <= {"sdg", "prep", "finetune"}:
+                distributed.on_first_rank(partial(_keep_runs_out, *configs.values(), stack))
             for stage, config in configs.items():
                 function: Callable[..., Summary] = getattr(_module(stage), STAGES[stage][2])
                 if stage == "finetune" and "export" in configs and configs["export"].enabled:
@@ -252,6 +255,14 @@ def _prepare_run(configs: Mapping[str, Any], stack: ExitStack) -> None:
         for name in filter(None, [*configs["finetune"].bases, configs["finetune"].teacher_model]):
             resolve_model(name)
     stack.enter_context(exclusive(root, "run"))
+
+
+def _keep_runs_out(config: Any, stack: ExitStack) -> None:
+    """A stage on its own must not replace the files that a run in the same folder is reading."""
+    root = config.artifact_root
+    only_looks = getattr(config, "preview", False) or getattr(config, "dry_run", False)
+    if not only_looks and not getattr(config, "output_dir", None) and os.access(root / STATE_DIR, os.W_OK):
+        stack.enter_context(exclusive(root, "run"))
 
 
 def _check_exportable(config: Any) -> None:

@@ -1,13 +1,24 @@
 """Typed settings, and the YAML files and `key=value` words that fill them."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import SplitResult, urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    PlainSerializer,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
-from embedsmith.errors import UserError, did_you_mean
+from embedsmith.errors import UserError, did_you_mean, masked_keys, masked_urls
 from embedsmith.layout import Layout
 
 DEFAULT_EMBEDDER = "ibm-granite/granite-embedding-small-english-r2"
@@ -15,7 +26,34 @@ GPU_EMBEDDER = "ibm-granite/granite-embedding-english-r2"  # the same tokenizer,
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 DEFAULT_MODELS = {"embedder": DEFAULT_EMBEDDER, "reranker": DEFAULT_RERANKER}
 
+_NAMES_A_KEY = re.compile(
+    r"((^|api.?|access.?|auth.?)(key|token)|secret|password|authorization)$", re.IGNORECASE
+)
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: "***" if _NAMES_A_KEY.search(str(key)) else _masked(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_masked(each) for each in value]
+    return masked_urls(value) if isinstance(value, str) else value
+
+
 LocalPath = Annotated[Path, AfterValidator(Path.expanduser)]
+# Wherever settings are shown or stored, these two lose any key.
+Url = Annotated[str, PlainSerializer(_masked, when_used="json")]
+FreeForm = Annotated[dict[str, Any], PlainSerializer(_masked, when_used="json")]
+
+
+def split_endpoint(url: str, example: str, place_for_key: str) -> SplitResult:
+    """For a validator. The message does not repeat a bad address, which may hold a password."""
+    if re.search(r"[?#]|(?<!/)@", url):
+        raise ValueError(f"the endpoint may hold no user name or query; put the key in {place_for_key}")
+    with suppress(ValueError):
+        parts = urlsplit(url.strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts
+    raise ValueError(f"write the endpoint as in {example}")
 
 
 def default_model(kind: str, device: str | None) -> str:
@@ -149,7 +187,9 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
             elif not equals:
                 key, text = (key[3:], "false") if key.startswith("no_") else (key, "true")
         elif not equals or not key:
-            raise UserError(f"Cannot read '{word}'. Write a setting as key=value or --key value.")
+            raise UserError(
+                f"Cannot read '{masked_keys(word)}'. Write a setting as key=value or --key value."
+            )
         value = _parse_value(text)
         for part in reversed(key.split(".")):
             value = {part: value}

@@ -151,7 +151,7 @@ def test_a_loss_that_is_not_finite_stops_and_keeps_the_last_checkpoint(run, monk
     )
     with pytest.raises(UserError, match="At step 3 the loss is nan"):
         run(checkpoint_every_steps=1)
-    assert saved(tmp_path / "a") == ["epoch_0_step_2"]
+    assert saved(tmp_path / "a") == ["epoch_0_step_1", "epoch_0_step_2"]
     assert np.isfinite(Embedder.load(tmp_path / "a").encode_queries(["hive"])).all()
 
 

@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 
 from embedsmith import distributed
-from embedsmith.errors import UserError, did_you_mean
+from embedsmith.errors import UserError, did_you_mean, masked_urls
 from embedsmith.progress import console
 from embedsmith.version import __version__
 
@@ -46,9 +46,7 @@ def main(argv: list[str] | None = None) -> int:
     _start_logging()
     try:
         if words[0] not in _COMMANDS:
-            raise UserError(
-                f"There is no command '{words[0]}'.{did_you_mean(words[0], _COMMANDS)} See --help."
-            )
+            raise UserError(f"There is no command '{words[0]}'.{_meant(words[0])} See --help.")
         module = import_module(f"embedsmith.cli.{_COMMANDS[words[0]]}")
         return module.main(words if _COMMANDS[words[0]] == "stages" else words[1:])
     except BrokenPipeError:  # the reader, such as head, has seen enough
@@ -62,9 +60,16 @@ def main(argv: list[str] | None = None) -> int:
         return 130
 
 
+def _meant(word: str) -> str:
+    stage = "deploy" if word == "serve" else word
+    if stage in ("sdg", "prep", "finetune", "eval", "export", "deploy", "info"):
+        return f" Did you mean `embedsmith embed {stage}`?"
+    return did_you_mean(word, _COMMANDS)
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        line = ("warning: " if record.levelno >= logging.WARNING else "") + self.format(record)
+        line = ("warning: " if record.levelno >= logging.WARNING else "") + masked_urls(self.format(record))
         if sys.stderr.isatty():
             console().print(line, soft_wrap=True)  # above any progress bar
         else:

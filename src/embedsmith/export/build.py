@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 from torch import nn
 
-from embedsmith.artifacts import Summary, digest
+from embedsmith.artifacts import Summary, digest, scratch_path
 from embedsmith.errors import UserError
 from embedsmith.export import graphs, precision
 from embedsmith.export.check import TOLERANCES, Check
@@ -241,8 +241,9 @@ def try_export(name: str | Path, trust_remote_code: bool, kind: Kind, changes: d
     texts = probe_texts(model.tokenizer, repeats=3)
     expected, graph = model.run(texts).numpy(), trace(model, 0)
     graphs.lower_attention(graph)
-    with tempfile.TemporaryDirectory() as scratch:
-        graphs.save(graph, path := Path(scratch) / "model.onnx")
+    with scratch_path(Path(tempfile.gettempdir())) as scratch:
+        scratch.mkdir(mode=0o700)
+        graphs.save(graph, path := scratch / "model.onnx")
         try:
             found = OnnxRunner(path, model.tokenizer.pad_id).run_together(texts)
             error = errors(found, expected, float(kind == "reranker")).max()

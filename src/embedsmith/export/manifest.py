@@ -6,9 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from embedsmith.artifacts import write_json
+from embedsmith.artifacts import read_stored, settle, write_json
 from embedsmith.errors import UserError
-from embedsmith.models.source import read_json
 from embedsmith.models.tokenizing import Encoded, TextTokenizer
 from embedsmith.records import Role
 
@@ -49,16 +48,14 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        values = read_json(folder / FILE)
+        settle(folder)
+        values = read_stored(folder / FILE, VERSION) or {}
         try:
-            if values.pop("version") > VERSION:
-                raise UserError(
-                    f"{folder} was exported by a newer embedsmith. Upgrade embedsmith to serve it."
-                )
+            del values["version"]
             variants = {name: Variant(**each) for name, each in values["variants"].items()}
             return cls(**values | {"variants": variants})
         except (KeyError, TypeError, AttributeError):
-            raise UserError(f"{folder / FILE} is damaged. Run the export again.") from None
+            raise UserError(f"{folder / FILE} is damaged or not valid. Run the export again.") from None
 
     def load_tokenizer(self, folder: Path) -> TextTokenizer:
         try:

@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+
+# ONNX Runtime reports to Microsoft unless this is set before it loads.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from embedsmith.artifacts import Output, Summary, digest
+from embedsmith.artifacts import Output, Summary, digest, settle
 from embedsmith.errors import UserError
 from embedsmith.models.folder import folder_kind
 from embedsmith.models.source import model_digest, resolve_model
@@ -104,11 +104,12 @@ def export(config: ExportConfig) -> Summary:
     from embedsmith.formats.hub import local_path
 
     if config.export_to_trt and not find_spec("tensorrt"):
-        raise UserError("export_to_trt=true needs TensorRT. Install embedsmith with its [tensorrt] extra.")
+        raise UserError("export_to_trt=true needs TensorRT: pip install tensorrt")
     name = config.model_path or str(config.layout.model.absolute())
     source = resolve_model(name)
     if config.folder.resolve() == source.resolve():
         raise UserError(f"{config.folder} holds the model itself. Choose another folder for the export.")
+    settle(config.layout.eval_data)
     default_data = config.layout.eval_data if config.layout.eval_data.is_dir() else None
     data = local_path(config.eval_data_path) if config.eval_data_path else default_data
     local = Path(name).expanduser().exists()

@@ -41,9 +41,9 @@ class Caller:
         self._promised = 0
 
     async def close(self) -> None:
-        self._journal.close()
         for endpoint in self._endpoints.values():
             await endpoint.close()
+        self._journal.close()
 
     async def named(self, model: Model) -> Model:
         """The model, with the name that its endpoint gives it if the user gave none."""

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import (
     Field,
@@ -17,7 +16,7 @@ from pydantic import (
 )
 
 from embedsmith.artifacts import Output
-from embedsmith.settings import DEFAULT_EMBEDDER, LocalPath, StageSettings
+from embedsmith.settings import DEFAULT_EMBEDDER, FreeForm, LocalPath, StageSettings, Url, split_endpoint
 
 RESULT_FILE = "generation_result.json"
 SKIPPED_FILE = "skipped_files.json"
@@ -93,7 +92,7 @@ class SdgConfig(StageSettings):
     """The embedding model that finds near-duplicate questions. Default: base_model, in this process."""
     embed_provider: Provider | None = None
     """Where embed_model runs. Default: where the writer does."""
-    nvidia_api_base_url: str | None = None
+    nvidia_api_base_url: Url | None = None
     """Any OpenAI-compatible endpoint, such as http://localhost:11434/v1. Default: $NVIDIA_API_BASE_URL."""
     nvidia_api_key: SecretStr | None = Field(None, exclude=True)
     """The endpoint's key. Default: $NVIDIA_API_KEY. A local server needs none."""
@@ -105,7 +104,7 @@ class SdgConfig(StageSettings):
     """The LLM's context window. Long documents are shown in windows that leave half of it for the reply."""
     llm_temperature: NonNegativeFloat = 0.6
     """The sampling temperature for writing. The judge runs at 0."""
-    llm_extra_body: dict[str, Any] = Field(default_factory=dict)
+    llm_extra_body: FreeForm = Field(default_factory=dict)
     """More fields for each request, such as {chat_template_kwargs: {enable_thinking: false}}."""
     max_llm_tokens: PositiveInt | None = None
     """Stop once the job has used this many prompt and reply tokens. Raise it and run again to go on."""
@@ -233,11 +232,7 @@ class SdgConfig(StageSettings):
 
 
 def checked_url(url: str) -> str:
-    """An endpoint's base. The message does not repeat a bad one, which may hold a password."""
-    parts = urlsplit(url.strip())
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("write the endpoint as in http://localhost:8000/v1")
-    if parts.username or parts.query or parts.fragment:
-        raise ValueError("the endpoint may hold no user name or query; put the key in NVIDIA_API_KEY")
+    """An endpoint's base."""
+    parts = split_endpoint(url, "http://localhost:8000/v1", "NVIDIA_API_KEY")
     path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
     return f"{parts.scheme}://{parts.netloc}{path}"

@@ -14,7 +14,7 @@ from typing import Any
 
 import httpx
 
-from embedsmith.errors import UserError
+from embedsmith.errors import UserError, masked_keys, masked_urls
 from embedsmith.generate.llm import CallFailed, Reply, Request
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,8 @@ class _Refused(CallFailed):
 
 class Endpoint:
     def __init__(self, url: str, key: str, timeout: float, extra_body: dict[str, Any]) -> None:
-        self.url, self._key, self._timeout, self._extra_body = url, key, timeout, extra_body
+        self._address, self._key, self._timeout, self._extra_body = url, key, timeout, extra_body
+        self.url = masked_urls(url)  # for messages
         self._tls = httpx.create_ssl_context()
         # A client for each call in flight: httpx's pool costs time in the square of its connections.
         self._idle: list[httpx.AsyncClient] = []
@@ -184,7 +185,7 @@ class Endpoint:
     async def _send(self, path: str, body: dict[str, Any] | None) -> tuple[int, float | None, bytes]:
         client = self._idle.pop() if self._idle else self._client()
         try:
-            call = client.stream("GET" if body is None else "POST", f"{self.url}/{path}", json=body)
+            call = client.stream("GET" if body is None else "POST", f"{self._address}/{path}", json=body)
             async with asyncio.timeout(self._timeout), call as response:
                 data = bytearray()
                 async for block in response.aiter_bytes():
@@ -205,7 +206,7 @@ class Endpoint:
         )
 
     def _proxied(self) -> bool:
-        host = httpx.URL(self.url).host
+        host = httpx.URL(self._address).host
         with suppress(ValueError):
             address = ipaddress.ip_address(host)
             return not (address.is_loopback or address.is_unspecified)
@@ -214,7 +215,10 @@ class Endpoint:
     def _problem(self, status: int, data: bytes, path: str, body: dict[str, Any] | None) -> str:
         """Describe an error that is worth another try, and raise any other."""
         said = " ".join(data[:4000].decode(errors="replace").split())
-        problem = f"HTTP {status}: {(said.replace(self._key, '***') if self._key else said)[:400]}"
+        shown = said
+        for secret in filter(None, [self._key, *filter(_is_key, self._address.split("/")[3:])]):
+            shown = shown.replace(secret, "***")
+        problem = f"HTTP {status}: {shown[:400]}"
         if status in (401, 403):
             fix = "Check the key in" if self._key else "Put its key in"
             raise UserError(f"{self.url} refused access (HTTP {status}). {fix} NVIDIA_API_KEY.")
@@ -238,6 +242,10 @@ class Endpoint:
             f"{self._failures} calls in a row to {self.url} failed, the last with {problem}. "
             "Run this again when the server works: no finished call is repeated."
         )
+
+
+def _is_key(word: str) -> bool:
+    return masked_keys(word) != word
 
 
 def retry_after(headers: httpx.Headers) -> float | None:

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from embedsmith.errors import UserError
@@ -23,9 +24,13 @@ class LocalModel:
             side = "right" if self._seq2seq else "left"
             self.tokenizer = AutoTokenizer.from_pretrained(folder, padding_side=side, **trust)
             model, loading = auto.from_pretrained(
-                folder, dtype=compute_dtype(self.device), output_loading_info=True, **trust
+                folder,
+                dtype=compute_dtype(self.device),
+                use_safetensors=True,
+                output_loading_info=True,
+                **trust,
             )
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, SafetensorError) as error:
             raise UserError(f"Cannot load {name} as a language model: {str(error).splitlines()[0]}") from None
         if loading["missing_keys"]:
             raise UserError(

@@ -14,6 +14,7 @@ import numpy as np
 from embedsmith.artifacts import Summary
 from embedsmith.documents.language import check_code
 from embedsmith.documents.repeats import words_of
+from embedsmith.errors import masked_urls
 from embedsmith.generate.bundles import Bundle, Hop, Pair
 from embedsmith.generate.caller import Caller
 from embedsmith.generate.config import SdgConfig
@@ -59,10 +60,10 @@ class Questions:
                 totals.update(
                     calls=1, prompt_tokens=estimate_tokens(request.prompt), completion_tokens=reply_tokens
                 )
-        writer = self.models.writer
+        writer, urls = self.models.writer, {masked_urls(model.url) for model in self.models if model.url}
         return {
             "model": writer.name or "the endpoint's own",
-            "sent_to": ", ".join(sorted({model.url for model in self.models if model.url})) or "nowhere",
+            "sent_to": ", ".join(sorted(urls)) or "nowhere",
             "questions": sum(len(window.slots) for window in windows),
             **totals,
         }
@@ -127,7 +128,7 @@ class Questions:
             models = Models(*(named[model] for model in self.models))
             await self._vectors(caller, models.embedder, ["Does the embedding model work?"])
             asked = sum(len(window.slots) for window in windows)
-            where = f"at {models.writer.url}" if models.writer.url else "in this process"
+            where = f"at {masked_urls(models.writer.url)}" if models.writer.url else "in this process"
             log.info("Asking %s %s for %d questions", models.writer.name, where, asked)
             writer = Writer(caller, self.prompts, models, rejects)
             if self._extracts:

@@ -8,7 +8,7 @@ from typing import Any
 
 from embedsmith.artifacts import write_json
 from embedsmith.errors import UserError
-from embedsmith.models.source import ROUTER_FILE, TOWERS, read_json, tower_folder
+from embedsmith.models.source import ROUTER_FILE, TOWERS, read_json, read_object, tower_folder
 from embedsmith.models.spec import IMAGE_FIELDS, DenseSpec, Kind, ModelSpec
 
 FORMAT_VERSION = 2  # 2 adds token vectors and image settings; a folder without them is written as 1
@@ -32,13 +32,21 @@ _POSITIONS_START_AT_2 = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert"
 def folder_kind(folder: Path) -> Kind:
     """What the model in `folder` was saved as."""
     architecture = "".join(read_json(folder / "config.json").get("architectures") or [])
-    saved_as = read_json(folder / "config_sentence_transformers.json").get("model_type")
+    saved_as = read_object(folder / "config_sentence_transformers.json").get("model_type")
     is_reranker = saved_as == "CrossEncoder" if saved_as else "SequenceClassification" in architecture
     return "reranker" if is_reranker else "embedder"
 
 
 def read_spec(folder: Path, kind: Kind | None = None) -> ModelSpec:
-    folder, kind = tower_folder(folder), kind or folder_kind(folder)
+    try:
+        return _read_spec(tower_folder(folder), kind or folder_kind(folder))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"A JSON file in {folder} is damaged ({error!r}). Restore it or fetch the model again."
+        ) from None
+
+
+def _read_spec(folder: Path, kind: Kind) -> ModelSpec:
     config = read_json(folder / "config.json")
     text = config.get("text_config") or config.get("llm_config") or config
     own = read_json(folder / _OWN_FILE)

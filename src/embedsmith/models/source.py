@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from embedsmith.artifacts import digest, fingerprint
+from embedsmith.artifacts import digest, fingerprint, settle
 from embedsmith.errors import UserError
 from embedsmith.records import Role
 
@@ -21,6 +21,7 @@ _INSIDE = (".", "model", "consolidated", "model/consolidated", "LATEST/model/con
 def resolve_model(name: str | Path) -> Path:
     """The folder of a Hub model, a model folder, a run's output folder or a checkpoint (`LATEST` too)."""
     path = follow_pointers(Path(name).expanduser())
+    settle(path)
     if path.exists():
         folders = (follow_pointers(path / inside) for inside in _INSIDE)
         folder = next((folder for folder in folders if holds_model(folder)), None)
@@ -30,16 +31,35 @@ def resolve_model(name: str | Path) -> Path:
             raise UserError(
                 f"{name} holds no model (no config.json). Name a model's folder or a finished run's."
             )
-    elif str(name).count("/") > 1 or str(name).startswith((".", "/", "~")):
+    elif str(name).partition("@")[0].count("/") > 1 or str(name).startswith((".", "/", "~")):
         raise UserError(f"There is no model folder {name}. Check the path, or run the finetune stage first.")
     else:
         folder = _download(str(name))
-    if not any(tower_folder(folder).glob("*.safetensors")):
+    if any(_needs_pickle(tower_folder(folder, role)) for role in TOWERS):
         raise UserError(
             f"The model {name} has no .safetensors weights, and pickled weights are never loaded. "
-            "If you trust it, load it in transformers and call save_pretrained to convert it."
+            "If its page on the Hub has a pull request that adds them, name that, as in NAME@refs/pr/1. "
+            "Or, if you trust the model, load and save it with sentence-transformers to convert it."
         )
     return folder
+
+
+def _needs_pickle(folder: Path) -> bool:
+    """Even with `use_safetensors`, transformers unpickles an adapter, and any file that these two name."""
+    named = [
+        read_object(folder / "config.json").get("transformers_weights") or "model.safetensors",
+        *(
+            file
+            for index in folder.glob("*.safetensors.index.json")
+            for file in read_object(index).get("weight_map", {}).values()
+        ),
+    ]
+    adapter = (folder / "adapter_config.json").exists()
+    return (
+        not any(folder.glob("*.safetensors"))
+        or not all(str(file).endswith((".safetensors", ".safetensors.index.json")) for file in named)
+        or (adapter and not (folder / "adapter_model.safetensors").is_file())
+    )
 
 
 def holds_model(folder: Path) -> bool:
@@ -85,6 +105,12 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes()) if path.is_file() else {}
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Restore it or fetch the model again.") from None
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    if not isinstance(values := read_json(path), dict):
+        raise UserError(f"{path} is not a JSON object. Restore it or fetch the model again.")
+    return values
 
 
 def _matches(file: str, patterns: tuple[str, ...]) -> bool:

@@ -1,6 +1,6 @@
 """Vectors kept on disk, so that a text is embedded once for each model."""
 
-import logging
+import os
 import tempfile
 import zipfile
 from collections.abc import Sequence
@@ -11,16 +11,15 @@ import numpy as np
 import xxhash
 
 from embedsmith import distributed
-from embedsmith.artifacts import atomic
+from embedsmith.artifacts import atomic, writing
 from embedsmith.errors import UserError
 from embedsmith.progress import progress
 from embedsmith.records import Role
+from embedsmith.search.shards import can_write, dropped_if_damaged, read_array, shards_in
 from embedsmith.search.token_cache import token_vectors
 
 if TYPE_CHECKING:
     from embedsmith.models.embedder import Embedder
-
-log = logging.getLogger(__name__)
 
 _FORMAT = "v1"
 _BYTES_IN_MEMORY = 256 << 20
@@ -38,12 +37,15 @@ class VectorCache:
         if embedder.spec.by_token:
             return token_vectors(self.folder, embedder, texts, role)
         folder = self.folder / f"{_FORMAT}-{embedder.identity}-{role}"
-        folder.mkdir(parents=True, exist_ok=True)
         hashes = np.fromiter((xxhash.xxh3_128_digest(text.encode()) for text in texts), "S16", len(texts))
         distinct, first, slot = np.unique(hashes, return_index=True, return_inverse=True)
         result, missing = self._allocate(len(texts), embedder.dimension), np.ones(len(distinct), bool)
-        _fill(result, distinct, first, missing, sorted(folder.glob("[!.]*.npz")))
-        if any(distributed.gather(bool(missing.any()))):
+        _fill(result, distinct, first, missing, shards_in(folder))
+        if distributed.size() == 1 and not can_write(folder):
+            rows = np.sort(first[missing])
+            with progress(f"Embedding {len(rows):,} {role} texts", len(rows)) as advance:
+                result[rows] = embedder.encode([texts[row] for row in rows.tolist()], role, advance)
+        elif any(distributed.gather(bool(missing.any()))):
             mine = np.sort(first[missing])[distributed.rank() :: distributed.size()]
             shards = []
             size = 2048 if embedder.network.device.type == "cpu" else 32768
@@ -66,8 +68,13 @@ class VectorCache:
     def _allocate(self, rows: int, width: int) -> np.ndarray:
         if rows * width * 4 <= _BYTES_IN_MEMORY:
             return np.empty((rows, width), np.float32)
-        with tempfile.TemporaryFile(dir=self.folder) as file:
-            return np.memmap(file, np.float32, "w+", shape=(rows, width))
+        folder = self.folder if can_write(self.folder) else Path(tempfile.gettempdir())
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder) as file:
+                if hasattr(os, "posix_fallocate"):  # or a full disk would end the process with SIGBUS
+                    os.posix_fallocate(file.fileno(), 0, rows * width * 4)
+                return np.memmap(file, np.float32, "w+", shape=(rows, width))
 
 
 def _fill(
@@ -77,14 +84,10 @@ def _fill(
     for path in shards:
         if not missing.any():
             break
-        try:
-            with np.load(path) as shard:
-                stored = shard["hashes"]
-                places = np.minimum(np.searchsorted(distinct, stored), len(distinct) - 1)
-                wanted = np.flatnonzero((distinct[places] == stored) & missing[places])
-                if len(wanted):
-                    result[rows[places[wanted]]] = shard["vectors"][wanted]
-                    missing[places[wanted]] = False
-        except (zipfile.BadZipFile, ValueError, KeyError, EOFError, OSError):
-            log.warning("%s is damaged; its vectors are computed again.", path)
-            path.unlink(missing_ok=True)
+        with dropped_if_damaged(path), zipfile.ZipFile(path) as shard:
+            stored = read_array(shard, "hashes")
+            places = np.minimum(np.searchsorted(distinct, stored), len(distinct) - 1)
+            wanted = np.flatnonzero((distinct[places] == stored) & missing[places])
+            if len(wanted):
+                result[rows[places[wanted]]] = read_array(shard, "vectors")[wanted]
+                missing[places[wanted]] = False

@@ -1,6 +1,8 @@
 """What happens between steps: logs, validation and checkpoints."""
 
+import io
 import logging
+import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,8 +21,9 @@ from embedsmith.errors import UserError
 from embedsmith.models.model import TextModel
 from embedsmith.train import lora
 from embedsmith.train.batch import Plan
-from embedsmith.train.checkpoints import STATE_FILE, Checkpoints
+from embedsmith.train.checkpoints import STATE_FILE, Checkpoints, progress_of
 from embedsmith.train.config import TrainConfig
+from embedsmith.train.diagnosis import first_not_finite
 from embedsmith.train.loop import Metrics
 
 log = logging.getLogger(__name__)
@@ -40,7 +43,8 @@ class Snapshot:
         if "projection.weight" in weights:  # a distilled student's, under AutoModel's file name and keys
             weight, bias = weights.pop("projection.weight"), weights.pop("projection.bias")
             sizes = {"in_features": weight.shape[1], "out_features": weight.shape[0]}
-            torch.save({"weight": weight, "bias": bias, **sizes}, folder.parent / "projection.pt")
+            torch.save({"weight": weight, "bias": bias, **sizes}, data := io.BytesIO())
+            (folder.parent / "projection.pt").write_bytes(data.getvalue())  # torch hides a full disk's error
         unknown = self._model.network.load_state_dict(weights, strict=False).unexpected_keys
         assert not unknown
         if self._adapter:
@@ -72,6 +76,7 @@ class Monitor:
         self._remote = _start_wandb(config) if config.wandb is not None and self._writes else None
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self._unpruned = self._writes
 
     def __call__(self, step: int, metrics: Metrics, stopping: bool) -> None:
         config, epoch = self._config, self._plan.epoch(step)
@@ -79,6 +84,9 @@ class Monitor:
         def due(every: int | None) -> bool:
             return bool(every and (step + 1) % every == 0)
 
+        # Only a step with a finite loss shows that the checkpoint before it can take the older ones' place.
+        if self._unpruned and (self._writing is None or self._writing.done()):
+            self._prune(step - 1)
         self._losses.append(metrics["loss"])
         metrics = {**metrics, "loss_avg_window": sum(self._losses) / len(self._losses)}
         self._record("training", step, epoch, metrics, remote=due(config.log_remote_every_steps))
@@ -88,25 +96,41 @@ class Monitor:
         with_checkpoint = regular and config.validate_checkpoints is not False
         if self._validate and not stopping and (with_checkpoint or due(config.val_every_steps)):
             result = self._validate()
+            if not math.isfinite(result["val_loss"]):
+                raise _diverged(step, f"the validation loss is {result['val_loss']}")
             log.info(
                 "Step %d: validation loss %.4f, accuracy %.3f", step, result["val_loss"], result["val_acc1"]
             )
             self._record("validation", step, epoch, result, remote=True)
             losses["val_loss"] = result["val_loss"]
         if config.save_checkpoints and (regular or stopping):
-            self._wait()
+            if self._unpruned:
+                self._prune(step - 1)
             state = self._state()
+            if name := distributed.on_first_rank(lambda: first_not_finite(state.items())):
+                raise _diverged(step, f"{name} is not finite")
             if self._writes:
+                self._unpruned = True
                 job = (epoch, step, losses, lambda folder: self._write(folder, state))
                 self._writing = self._writer.submit(self._checkpoints.save, *job)
             if not config.async_checkpoints:
-                self._wait()
+                distributed.on_first_rank(self._wait)
 
     def close(self) -> None:
+        try:
+            self._wait()
+            saved = self._checkpoints.saved() if self._unpruned else []
+            if saved and progress_of(saved[-1])["step"] >= self._last:
+                self._prune(self._last)
+        finally:
+            self._writer.shutdown()
+            if self._remote:
+                self._remote.finish()
+
+    def _prune(self, good_step: int) -> None:
         self._wait()
-        self._writer.shutdown()
-        if self._remote:
-            self._remote.finish()
+        self._checkpoints.prune(good_step)
+        self._unpruned = False
 
     def _wait(self) -> None:
         writing, self._writing = self._writing, None
@@ -130,6 +154,13 @@ class Monitor:
         write_json(folder / "origin.json", self._checkpoints.origin | source | versions)
         settings = self._config.model_dump(mode="json", exclude={"wandb"})
         (folder / "config.yaml").write_text(yaml.safe_dump(settings, allow_unicode=True), encoding="utf-8")
+
+
+def _diverged(step: int, what: str) -> UserError:
+    return UserError(
+        f"After step {step} {what}, so these weights are not saved. Lower learning_rate. "
+        "The checkpoints saved so far are kept."
+    )
 
 
 def _start_wandb(config: TrainConfig) -> Any:
