@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
+from embedsmith.artifacts import settle
 from embedsmith.errors import UserError
 
 # pathlib folds "hf://" into "hf:/", so both are accepted.
@@ -28,7 +29,8 @@ def written_path(name: str, start: Path = Path()) -> Path:
 def local_path(source: str | Path) -> Path:
     """Where `source` is on this machine. A Hub source is downloaded into the Hub cache, or found there."""
     if not is_hub(source):
-        return written_path(str(source))
+        settle(path := written_path(str(source)))
+        return path
     parts = _URI.fullmatch(str(source))
     inner = (parts["inner"] or "").strip("/") if parts else ""
     if not parts or ".." in inner.split("/"):

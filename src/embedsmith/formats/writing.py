@@ -1,11 +1,12 @@
 """Save training data in any supported format without losing a file that is already there."""
 
+import filecmp
 import logging
-import tempfile
 from collections.abc import Collection as Paths
 from dataclasses import replace
 from pathlib import Path
 
+from embedsmith.artifacts import scratch_path, sync
 from embedsmith.errors import UserError
 from embedsmith.formats.beir import write_collection
 from embedsmith.formats.copies import question_key
@@ -52,10 +53,10 @@ def write_dataset(
     ]
     dataset, path = replace(dataset, examples=rows), path.resolve() if kind == "beir" else path
     protected = set(map(_inode, inputs))
-    _check_replaceable(path / "corpus.jsonl" if kind == "beir" else path, overwrite, protected)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as name:
-        scratch = Path(name)
+    entry = path / "corpus.jsonl" if kind == "beir" else path
+    _check_replaceable(entry, overwrite, protected)
+    with scratch_path(path.parent) as scratch:
+        scratch.mkdir()
         if kind == "json":
             write_with_corpora(dataset, path, scratch)
         elif kind == "beir":
@@ -67,9 +68,13 @@ def write_dataset(
         moves = {
             file: path.parent / file.relative_to(scratch) for file in scratch.rglob("*") if file.is_file()
         }
-        for target in moves.values():
-            _check_replaceable(target, overwrite, protected)
-        for file, target in moves.items():
+        for file, target in moves.items():  # a killed run has left files equal to these
+            same = target.is_file() and filecmp.cmp(file, target, shallow=False)
+            _check_replaceable(target, overwrite or same, protected)
+        sync(*moves)
+        if len(moves) > 1:  # readers start from this file, so it goes first and comes last
+            entry.unlink(missing_ok=True)
+        for file, target in sorted(moves.items(), key=lambda move: (move[1] == entry, move[1])):
             target.parent.mkdir(parents=True, exist_ok=True)
             file.replace(target)
     named = {key for question in training_set.questions for key in (*question.positives, *question.negatives)}

@@ -18,6 +18,7 @@ from embedsmith.records import content_id, text_of
 MANIFEST = "generation_result.json"
 
 _MANIFEST_VERSION = 1
+_RECORD_VERSION = 1
 _LONGEST_MANIFEST = 1 << 16
 _FORMATS = (".json", ".jsonl", ".parquet")
 
@@ -69,6 +70,10 @@ def read_documents(
             raise UserError(
                 f"{record.place} is not an sdg record: it needs file_name and chunks. "
                 "Labelled pairs go in train_data_path."
+            )
+        if record.values.get("embedsmith_version") not in (None, _RECORD_VERSION):
+            raise UserError(
+                f"{record.place} was written by a newer embedsmith. Upgrade embedsmith to read it."
             )
         segments = _chunks(record, passages, folder)
         texts.append(record.text("text") or "\n".join(text_of(passages[key]) for key in segments.values()))
