@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu install
+.PHONY: demo test lint oldest gpu install
 
 demo: install
 	$(BIN)/python examples/python_topics.py output/demo-docs
@@ -17,13 +17,23 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The manual's commands and the readers, on the oldest versions that pyproject.toml allows and with no extra.
+OLDEST := .venv/oldest
+oldest: install
+	$(BIN)/python -m pip install -q uv
+	$(BIN)/uv venv -q --clear --python $(BIN)/python $(OLDEST)
+	$(BIN)/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e .
+	$(BIN)/uv pip install -q --python $(OLDEST) pytest hypothesis
+	$(OLDEST)/bin/pytest -q tests/docs tests/documents/test_reading.py tests/search
+
 # Checks and times the GPU paths offline, with the Python that the machine already has.
+# PARTS picks some of the timings, as in PARTS="mining memory"; PARTS=--tiny needs no GPU.
 gpu: export PYTHONPATH := src
+gpu: export HF_HUB_OFFLINE := 1
 gpu:
-	$(PYTHON) -m pytest -q tests/models/test_engine.py tests/train/test_devices.py tests/search/test_dense.py \
-		tests/models/test_images.py tests/search/test_late.py
-	$(PYTHON) benchmarks/engine.py --random minilm llama-1b
-	$(PYTHON) benchmarks/mining.py search
+	$(PYTHON) -m pytest -q --tb=short --show-capture=no tests/models/test_engine.py tests/models/test_blocks.py \
+		tests/models/test_images.py tests/train/test_devices.py tests/search/test_dense.py tests/search/test_late.py; \
+	tests=$$?; $(PYTHON) benchmarks/gpu.py $(PARTS) && exit $$tests
 
 install: .venv/installed
 

@@ -5,6 +5,7 @@ python benchmarks/mining.py whole path/to/beir-folder
 """
 
 import argparse
+import math
 import resource
 import tempfile
 import time
@@ -22,40 +23,43 @@ from machine import matmul_rate
 CHECKED = 50
 
 
-def stored(path: Path, rows: int, width: int, near: np.ndarray | None = None) -> np.ndarray:
+def stored(
+    path: Path, rows: int, width: int, device: torch.device, near: np.ndarray | None = None
+) -> np.ndarray:
     """Random unit vectors in a memory map. With `near`, row i leans a little toward its row i."""
-    rng = np.random.default_rng(rows + (near is None))
+    generator = torch.Generator(device).manual_seed(rows + (near is None))
     vectors = np.lib.format.open_memmap(path, "w+", np.float32, (rows, width))
-    for start in range(0, rows, 8192):
-        at = np.arange(start, min(rows, start + 8192))
-        block = rng.standard_normal((len(at), width), np.float32)
-        block += 0 if near is None else 4 * near[at % len(near)]
-        vectors[at] = block / np.linalg.norm(block, axis=1, keepdims=True)
-    vectors.flush()
-    return np.load(path, mmap_mode="r")
+    for start in range(0, rows, 4096):
+        part = vectors[start : start + 4096]
+        block = torch.randn(part.shape, generator=generator, device=device)
+        if near is not None:
+            block += 4 * torch.from_numpy(near[np.arange(start, start + len(part)) % len(near)]).to(device)
+        torch.from_numpy(part).copy_(torch.nn.functional.normalize(block))
+    return vectors
 
 
-def search(arguments: argparse.Namespace, folder: Path) -> None:
-    passages = stored(folder / "passages.npy", arguments.passages, arguments.width)
-    queries = stored(folder / "queries.npy", arguments.queries, arguments.width, passages)
+def search(asked: int, count: int, width: int, negatives: int, device: torch.device, folder: Path) -> float:
+    """The seconds that it takes to mine for `asked` queries among `count` passages."""
+    passages = stored(folder / "passages.npy", count, width, device)
+    queries = stored(folder / "queries.npy", asked, width, device, passages)
     positives = np.arange(len(queries)) % len(passages)
-    rule, peak = Rule(arguments.negatives), matmul_rate(arguments.device)
+    rule = Rule(negatives)
     ceilings = rule.ceilings(np.einsum("ij,ij->i", queries, passages[positives]))
     banned = [{row} for row in positives.tolist()]
 
     start = time.perf_counter()
-    scores, _ = nearest_allowed(queries, passages, rule.count, banned, ceilings, device=arguments.device)
+    scores, _ = nearest_allowed(queries, passages, rule.count, banned, ceilings, device=device)
     elapsed = time.perf_counter() - start
 
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     exact = queries[-CHECKED:] @ passages.T
     exact[exact > ceilings[-CHECKED:, None]] = -np.inf
     exact[np.arange(CHECKED), positives[-CHECKED:]] = -np.inf
-    np.testing.assert_allclose(scores[-CHECKED:], -np.sort(-exact)[:, : rule.count], atol=1e-6)
-    rate = 2 * len(queries) * passages.size / elapsed
-    print(f"{len(queries):,} queries x {len(passages):,} passages x {arguments.width}: {elapsed:.1f} s")
-    print(f"{rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the machine's {peak / 1e9:.0f}")
+    tolerance = 1e-6 if device.type == "cpu" else 1e-4  # a GPU may miss what ties with the ceiling in fp16
+    np.testing.assert_allclose(scores[-CHECKED:], -np.sort(-exact)[:, : rule.count], atol=tolerance)
+    print(f"{asked:,} queries x {count:,} passages x {width}: {elapsed:.1f} s")
     print(f"peak memory {memory / 1e9:.2f} GB, mapped files included; {CHECKED} queries equal brute force")
+    return elapsed
 
 
 def whole(arguments: argparse.Namespace, folder: Path) -> None:
@@ -123,7 +127,12 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        (search if arguments.part == "search" else whole)(arguments, Path(folder))
+        if arguments.part == "whole":
+            return whole(arguments, Path(folder))
+        sizes, peak = (arguments.queries, arguments.passages, arguments.width), matmul_rate(arguments.device)
+        elapsed = search(*sizes, arguments.negatives, torch.device(arguments.device), Path(folder))
+    rate = 2 * math.prod(sizes) / elapsed
+    print(f"{rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the machine's {peak / 1e9:.0f}")
 
 
 if __name__ == "__main__":

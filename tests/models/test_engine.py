@@ -1,5 +1,7 @@
 """The packed engine against the plain transformers model, one text at a time."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 import tiny
+from as_gpu import as_gpu
 from embedsmith.models import attention
 from embedsmith.models.embedder import Embedder
 from embedsmith.models.packing import plan_packs
@@ -73,7 +76,9 @@ def test_a_model_that_packs_wrongly_is_padded_instead(tiny_embedder, monkeypatch
     grouped = attention.grouped_attention
 
     def leaky(query, key, value, boundaries, *rest):
-        return grouped(query, key, value, attention.Boundaries((len(query),), boundaries.offsets), *rest)
+        return grouped(
+            query, key, value, attention.Boundaries((len(query),), boundaries.offsets, len(query)), *rest
+        )
 
     monkeypatch.setattr(attention, "grouped_attention", leaky)
     embedder = Embedder.load(tiny_embedder, device="cpu")
@@ -82,38 +87,30 @@ def test_a_model_that_packs_wrongly_is_padded_instead(tiny_embedder, monkeypatch
     np.testing.assert_allclose(embedder.encode_passages(TEXTS), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("shares_heads", [True, False])
-def test_the_gpu_kernel_accepts_our_call(monkeypatch, shares_heads):
-    """Without a GPU, torch can still check the arguments, shapes and types, forward and backward."""
-    if not shares_heads:
-        monkeypatch.setattr(attention, "_kernel_shares_heads", lambda: False)
-    query = torch.empty(12, 4, 8, device="meta", requires_grad=True)
-    key = torch.empty(12, 2, 8, device="meta", requires_grad=True)
-    boundaries = attention.Boundaries((7, 5), torch.empty(3, dtype=torch.int32, device="meta"))
-    result = attention.varlen_attention(query, key, key.bfloat16(), boundaries, 0.3, (-1, 0))
-    assert (result.shape, result.dtype) == (query.shape, torch.bfloat16)
-    result.sum().backward()
-    assert key.grad.shape == key.shape
+@pytest.mark.parametrize(
+    ("family", "changes", "shares_heads"), [(*case, None) for case in CASES] + [("llama", {}, False)]
+)
+def test_a_gpu_agrees_with_the_cpu(tiny_model, monkeypatch, family, changes, shares_heads):
+    """Without a GPU, the CPU takes its paths."""
+    if shares_heads is False:
+        monkeypatch.setattr(attention, "_KERNEL_SHARES_HEADS", False)
+    folder = tiny_model(family, **changes)
 
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("family", "changes"), CASES)
-def test_a_gpu_agrees_with_the_cpu(tiny_model, family, changes):
-    results = []
-    for device in ("cpu", "cuda"):
-        embedder = Embedder.load(tiny_model(family, **changes), device=device, trainable=True)
+    def vectors_and_gradient(device):
+        embedder = Embedder.load(folder, device, trainable=True)
         network = embedder.network
         assert network.packed == (family != "mpnet")
         vectors = network(network.pack(embedder.tokenizer.texts(TEXTS, "passage")))
         vectors[:, ::2].sum().backward()
-        gradient = torch.cat(
-            [weight.grad.flatten() for weight in network.parameters() if weight.grad is not None]
-        )
-        results.append((vectors.detach().cpu(), gradient.cpu()))
-    assert torch.cosine_similarity(results[0][0], results[1][0]).min() > 0.999
-    assert torch.cosine_similarity(results[0][1], results[1][1], dim=0) > 0.99
-    in_bf16 = Embedder.load(tiny_model(family, **changes), device="cuda").encode_passages(TEXTS)
-    assert (in_bf16 * results[0][0].numpy()).sum(1).min() > 0.995
+        parts = [weight.grad.flatten() for weight in network.parameters() if weight.grad is not None]
+        return vectors.detach().cpu(), torch.cat(parts).cpu()
+
+    vectors, gradient = vectors_and_gradient("cpu")
+    with nullcontext() if torch.cuda.is_available() else as_gpu():
+        found, in_bf16 = vectors_and_gradient(None), Embedder.load(folder).encode_passages(TEXTS)
+    assert torch.cosine_similarity(vectors, found[0]).min() > 0.999
+    assert torch.cosine_similarity(gradient, found[1], dim=0) > 0.99
+    assert (in_bf16 * vectors.numpy()).sum(1).min() > 0.995
 
 
 @settings(derandomize=True, deadline=None)
@@ -158,6 +155,17 @@ def test_two_towers_give_each_role_its_own_vectors(tiny_embedder, tmp_path, devi
     both = Embedder.load(tmp_path / "model", device)
     for role, model in (("query", tuned), ("passage", base)):
         assert (both.encode(TEXTS, role) * model.encode(TEXTS, role)).sum(1).min() > 0.995
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_huge_text_gives_the_tokens_of_the_whole(tiny_reranker, side):
+    ours = Reranker.load(tiny_reranker, "cpu").tokenizer
+    plain = AutoTokenizer.from_pretrained(tiny_reranker, truncation_side=side)
+    text, ours.cut_side = " ".join(tiny.texts(100)), side
+    assert len(text) > 2 * 200 * 16
+    for found, parts in ((ours.texts([text], "passage", 16), []), (ours.pairs([("bee", text)], 16), ["bee"])):
+        assert found[0].cut
+        assert found[0].ids.tolist() == plain(*parts, text, truncation=True, max_length=16).input_ids
 
 
 def test_empty_inputs(tiny_embedder):

@@ -1,10 +1,12 @@
 import itertools
 import logging
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 
+from as_gpu import as_gpu
 from embedsmith import progress
 from embedsmith.errors import UserError
 from embedsmith.search import dense
@@ -12,9 +14,8 @@ from embedsmith.search import dense
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(dense, "_CPU_BLOCK", (7, 211))
+    monkeypatch.setattr(dense, "_CPU_SIZES", (16, 7, 211))
     monkeypatch.setattr(dense, "_ROWS_IN_CACHE", 3)
-    monkeypatch.setattr(dense, "_QUERIES_ON_DEVICE", 16)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -38,6 +39,32 @@ def test_equals_brute_force(seed, small_blocks):
         assert len(set(found)) == len(found)
         assert among is None or set(found) <= set(among)
         np.testing.assert_array_equal(exact[query, found], values[: len(found)])
+
+
+@pytest.mark.parametrize("case", ["plain", "ceilings", "copies at the ceiling", "beyond fp16"])
+def test_screening_in_fp16_finds_what_fp32_does(case, small_blocks, monkeypatch):
+    monkeypatch.setattr(dense, "_FLOPS_WORTH_SCREENING", 0)
+    rng = np.random.default_rng(0)
+    queries, passages = rng.standard_normal((40, 32), "f"), rng.standard_normal((640, 32), "f")
+    ceilings = None if case == "plain" else rng.uniform(0, 12, 40).astype("f")
+    if case == "copies at the ceiling":  # rounding lets them through for half of the queries
+        passages[:200] = passages[0]
+        ceilings = queries @ passages[0] - np.float32(1e-4)
+    if case == "beyond fp16":
+        passages[300, 0] = 1e5
+    exact = queries @ passages.T
+    limits = np.inf if ceilings is None else ceilings[:, None]
+    # A passage may be missed only if rounding cannot tell its score from the ceiling.
+    least, most = (-np.sort(-np.where(exact > limits - gap, -np.inf, exact))[:, :5] for gap in (5e-3, 0))
+    kinds, multiply = set(), torch.mm
+    monkeypatch.setattr(torch, "mm", lambda a, b, **rest: kinds.add(a.dtype) or multiply(a, b, **rest))
+
+    with nullcontext() if torch.cuda.is_available() else as_gpu():
+        scores, rows = dense.top_k(queries, passages, 5, ceilings=ceilings)
+
+    np.testing.assert_allclose(scores, scores.clip(least, most), atol=2e-5, rtol=1e-6)
+    np.testing.assert_allclose(scores, np.take_along_axis(exact, rows, 1), atol=2e-5, rtol=1e-6)
+    assert torch.float16 in kinds or case == "beyond fp16"
 
 
 @pytest.mark.filterwarnings("error")

@@ -11,8 +11,9 @@ from embedsmith.records import Question, TrainingSet
 from embedsmith.train import lora
 from embedsmith.train.by_group import Grouping, by_group
 from embedsmith.train.examples import Examples
-from embedsmith.train.gradients import Runner, tokens_that_fit
+from embedsmith.train.gradients import Runner
 from embedsmith.train.loop import update
+from embedsmith.train.memory import token_budget
 from embedsmith.train.optimizer import Optimizer
 
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
@@ -35,12 +36,18 @@ def test_the_loss_falls_and_the_weights_stay_fp32(tiny_model, device, family, ki
         0
     ]()
 
-    assert tokens_that_fit(model, checkpointing=False, sharded=False) > 10_000
+    assert token_budget(model.network) > 10_000
     runner, optimizer = Runner(model, 100), Optimizer(model.network)  # so that some packs are run twice
     losses = [update(runner, optimizer, batches, 3e-3)["loss"] for _ in range(25)]
     assert losses[-1] < 0.8 * losses[0]
     assert model.network.packed
     assert {weight.dtype for weight in model.network.parameters()} == {torch.float32}
+    if device == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            runner.backward(batches[0])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
@@ -62,7 +69,7 @@ def test_token_vectors_and_images_train(tiny_embedder, tmp_path, device, family,
     grouping = Grouping(4, 1, 0.2, local_batch_size=4, in_batch=True)
     (step,) = by_group(Examples(data, model.tokenizer), range(4), grouping, epochs=1, seed=0).make_epoch(0)
 
-    assert tokens_that_fit(model, checkpointing=False, sharded=False) > 10_000
+    assert token_budget(model.network) > 10_000
     runner, optimizer = Runner(model, 50), Optimizer(model.network)
     losses = [update(runner, optimizer, step(), 3e-3)["loss"] for _ in range(12)]
     assert losses[-1] < 0.8 * losses[0]

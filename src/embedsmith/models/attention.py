@@ -2,7 +2,6 @@
 
 import inspect
 from dataclasses import dataclass
-from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -14,6 +13,8 @@ from transformers import AttentionInterface
 
 NAME = "embedsmith_packed"  # transformers takes any name with "flash" in it for its own kernel
 
+_KERNEL_SHARES_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters  # not in torch 2.11
+
 
 @dataclass(frozen=True)
 class Boundaries:
@@ -21,6 +22,7 @@ class Boundaries:
 
     lengths: tuple[int, ...]
     offsets: Tensor  # int32, one more than there are texts
+    longest: int  # a compiled block reads only this and `offsets`, or it would be compiled for each pack
 
 
 def packed_attention(
@@ -50,6 +52,10 @@ def packed_attention(
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     if _has_kernel(value) and not dropout:
         return varlen_attention(query, key, value, boundaries, scaling, window).unsqueeze(0), None
+    if torch.compiler.is_dynamo_compiling():
+        raise NotImplementedError("this attention cannot use the variable-length kernel")
+    if value.is_cuda:  # of SDPA's kernels for fp32 or masks, only the slow one shares heads
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
     return grouped_attention(query, key, value, boundaries, scaling, window, dropout).unsqueeze(0), None
 
 
@@ -65,12 +71,11 @@ def varlen_attention(
     # Rotary embeddings and norms return fp32 under autocast, and the kernel is not autocast itself.
     query, key = query.to(value.dtype), key.to(value.dtype)
     options: dict[str, Any] = {"scale": scale, "window_size": window}
-    if (groups := query.shape[1] // key.shape[1]) > 1:
-        if _kernel_shares_heads():
-            options["enable_gqa"] = True
-        else:
-            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    longest, offsets = max(boundaries.lengths), boundaries.offsets
+    if _KERNEL_SHARES_HEADS:
+        options["enable_gqa"] = True
+    else:
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
+    longest, offsets = boundaries.longest, boundaries.offsets
     result = varlen.varlen_attn(query, key, value, offsets, offsets, longest, longest, **options)
     assert isinstance(result, Tensor)
     return result
@@ -119,9 +124,9 @@ def _has_kernel(value: Tensor) -> bool:
     return value.is_cuda and value.dtype == torch.bfloat16 and size % 8 == 0 and size <= 256
 
 
-@cache
-def _kernel_shares_heads() -> bool:
-    return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+def _for_each_head(states: Tensor, query: Tensor) -> Tensor:
+    groups = query.shape[1] // states.shape[1]
+    return states if groups == 1 else states.repeat_interleave(groups, 1)
 
 
 AttentionInterface.register(NAME, packed_attention)

@@ -139,7 +139,5 @@ def _set_causality(model: Any, is_causal: bool | None) -> None:
     if is_causal is not None and is_decoder:
         config = model.config.get_text_config()
         config.is_causal = is_causal
-        if (
-            "gemma" not in config.model_type
-        ):  # the key that text-embeddings-inference reads; Gemma has its own use
+        if "gemma" not in config.model_type:  # text-embeddings-inference's key; Gemma has its own use for it
             config.use_bidirectional_attention = not is_causal

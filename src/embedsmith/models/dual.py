@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from embedsmith.errors import UserError
-from embedsmith.models.device import autocast
+from embedsmith.models.device import autocast, to_device
 from embedsmith.models.network import Network
 from embedsmith.models.packing import Pack, make_pack
 from embedsmith.models.spec import ModelSpec
@@ -40,7 +40,7 @@ class DualNetwork(Network):
         words = [text.ids[text.unpooled :] for text in texts]
         filled = [Encoded(ids if len(ids) else np.array([self.pad_id])) for ids in words]
         pack = make_pack(filled, self.device, pad_id=self.pad_id, first_position=None)
-        rows = [row for row, ids in enumerate(words) if len(ids)]
+        rows = to_device(np.flatnonzero([len(ids) for ids in words]), self.device)
         return replace(pack, inputs=pack.inputs | {"rows": rows}, images=self._pixels(texts))
 
     def forward(self, pack: Pack) -> Tensor:
@@ -50,10 +50,10 @@ class DualNetwork(Network):
                 vectors = self._of_texts(ids, mask)
             else:
                 vectors = self.model.get_image_features(**pack.images).pooler_output.float()
-                if rows := pack.inputs["rows"]:
+                if len(rows := pack.inputs["rows"]):
                     words = nn.functional.normalize(self._of_texts(ids[rows], mask[rows]))
                     lengths = vectors[rows].norm(dim=1, keepdim=True)
-                    vectors = vectors.index_add(0, torch.tensor(rows, device=ids.device), words * lengths)
+                    vectors = vectors.index_add(0, rows, words * lengths)
         return self._finished(vectors)
 
     def pack_if_exact(self) -> None:

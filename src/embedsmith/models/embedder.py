@@ -12,7 +12,6 @@ from embedsmith.artifacts import fingerprint
 from embedsmith.errors import UserError
 from embedsmith.models.folder import write_router
 from embedsmith.models.model import Advance, TextModel
-from embedsmith.models.packing import output_rows
 from embedsmith.models.source import TOWERS, has_two_towers, resolve_model
 from embedsmith.models.tokenizing import Encoded
 from embedsmith.records import Role
@@ -88,10 +87,16 @@ class TwoTowers(Embedder):
             self.tower(role).save(folder / name)
         write_router(folder)
 
+    def encode(self, texts: Sequence[str], role: Role, advance: Advance = lambda _: None) -> np.ndarray:
+        return self.tower(role).encode(texts, role, advance)
+
     def run(self, texts: Sequence[Encoded], advance: Advance = lambda _: None) -> torch.Tensor:
-        result, starts = self.blank_outputs(texts)
-        for role, tower in self._towers.items():
-            rows = [row for row, text in enumerate(texts) if text.is_query == (role == "query")]
-            some = [texts[row] for row in rows]
-            result[output_rows(starts, rows)] = tower.run(some, advance)
-        return result
+        rows = [
+            [row for row, text in enumerate(texts) if text.is_query == (role == "query")]
+            for role in self._towers
+        ]
+        outputs = [
+            tower.run([texts[row] for row in some], advance)
+            for tower, some in zip(self._towers.values(), rows, strict=True)
+        ]
+        return self.in_order(texts, rows, outputs)[0]

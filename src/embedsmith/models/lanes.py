@@ -1,10 +1,11 @@
-"""Running several packs at once on a CPU.
+"""Work in threads: several packs at once on a CPU, and input made while the device works.
 
 Threads that split one small operation wait for each other after it. Threads with a pack each never do.
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from threading import Barrier
@@ -31,6 +32,20 @@ def in_lanes(work: Callable[[T], R], items: Iterable[T], lanes: int) -> Iterator
     if lanes == 1:
         return map(work, items)
     return _pool(lanes, torch.get_num_threads(), os.getpid()).map(work, items)
+
+
+def ahead(work: Callable[[T], R], items: Sequence[T], depth: int) -> Iterator[R]:
+    """`map(work, items)`, with the next `depth` results in the making while the caller uses one."""
+    if not depth or len(items) < 2:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(depth, "embedsmith-ahead") as pool:
+        pending = deque(pool.submit(work, item) for item in items[:depth])
+        for item in items[depth:]:
+            pending.append(pool.submit(work, item))
+            yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 @cache

@@ -1,9 +1,9 @@
 """What embedders and rerankers share: loading, saving and running over many texts."""
 
 import dataclasses
+import gc
 import shutil
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -11,18 +11,26 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 import torch
 import xxhash
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from embedsmith.artifacts import fingerprint
 from embedsmith.errors import UserError
 from embedsmith.models.backbone import load_backbone
-from embedsmith.models.device import compute_dtype, pack_budget, pick_device
+from embedsmith.models.device import (
+    OutOfMemory,
+    compute_dtype,
+    pack_budget,
+    pick_device,
+    to_device,
+    within_memory,
+)
 from embedsmith.models.dual import DualNetwork
 from embedsmith.models.folder import add_older_keys, folder_kind, write_spec
 from embedsmith.models.images import DUAL_ENCODERS
-from embedsmith.models.lanes import count_lanes, in_lanes
+from embedsmith.models.lanes import ahead, count_lanes, in_lanes
 from embedsmith.models.network import Network
-from embedsmith.models.packing import output_rows
+from embedsmith.models.packing import output_rows, output_starts
 from embedsmith.models.rows import all_finite, blank_rows, split_rows
 from embedsmith.models.source import has_two_towers, resolve_model
 from embedsmith.models.spec import Kind, ModelSpec
@@ -32,6 +40,7 @@ T = TypeVar("T")
 Advance = Callable[[int], None]
 
 _TEXTS_TOKENIZED_AT_ONCE = 4096
+_FEWEST_PACK_TOKENS = 256
 
 
 class TextModel:
@@ -40,6 +49,7 @@ class TextModel:
     def __init__(self, network: Network, tokenizer: TextTokenizer, folder: Path) -> None:
         self.network, self.tokenizer, self.folder = network, tokenizer, folder
         self.pack_tokens = pack_budget(network.device, network.width)
+        self._tokens_in_bulk = 0
 
     @property
     def spec(self) -> ModelSpec:
@@ -98,7 +108,12 @@ class TextModel:
                 raise UserError(
                     f"{path} is missing. Save the model again with a current sentence-transformers."
                 )
-            layer.load_state_dict(_scaled(load_file(path), spec, layer_spec, spec.score_temperature))
+            try:
+                layer.load_state_dict(_scaled(load_file(path), spec, layer_spec, spec.score_temperature))
+            except (SafetensorError, RuntimeError) as error:
+                raise UserError(
+                    f"{path} is damaged ({error}). Restore it or fetch the model again."
+                ) from None
         headless = hasattr(model, "score") and model.base_model is model
         if classifier and (headless or (spec.pooling, spec.score_temperature) != ("lasttoken", 1.0)):
             if not hasattr(model, "score"):
@@ -107,16 +122,19 @@ class TextModel:
                 )
             network = network.without_stock_head()
         network.images = texts.images = None if extract_submodel else texts.images
-        network.to(device).eval().pack_if_exact()
+        if device.type == "cuda":
+            gc.collect()  # an earlier model may hold the memory through a cycle of references
+        try:
+            network.to(device).eval().pack_if_exact()
+        except torch.OutOfMemoryError:
+            raise OutOfMemory from None
         return cls(network, texts, folder)
 
     def save(self, folder: Path) -> None:
         """Write a folder that this library and sentence-transformers both load."""
         network, spec = self.network, self.spec
         self.tokenizer.save(folder)
-        if (
-            network.classifier
-        ):  # the keys that older sentence-transformers read, or they would apply a sigmoid
+        if network.classifier:  # without these keys, older sentence-transformers would apply a sigmoid
             identity = "torch.nn.modules.linear.Identity"
             network.model.config.sentence_transformers = {"activation_fn": identity}
             network.model.config.sbert_ce_default_activation_function = identity
@@ -155,30 +173,36 @@ class TextModel:
         images = self.tokenizer.images.identity() if self.tokenizer.images else []
         return fingerprint([weights.hexdigest(), config, spec, tokens, precision, *images])
 
-    def blank_outputs(self, texts: Sequence[Encoded]) -> tuple[torch.Tensor, np.ndarray]:
-        """Zeros in the shape of the texts' outputs, and the rows between which each text's lie."""
-        starts = np.cumsum([0, *(len(text.ids) if self.spec.by_token else 1 for text in texts)])
-        return torch.zeros(starts[-1], self.dimension, device=self.network.device), starts
+    def in_order(
+        self, texts: Sequence[Encoded], packs: list[list[int]], outputs: Sequence[torch.Tensor]
+    ) -> tuple[torch.Tensor, np.ndarray]:
+        """The outputs of `packs` in the order of `texts`, with zeros for the rest, and `output_starts`."""
+        starts = output_starts(texts, self.spec.by_token)
+        result = torch.zeros(starts[-1], self.dimension, device=self.network.device)
+        if filled := [output.detach() for pack, output in zip(packs, outputs, strict=True) if pack]:
+            rows = output_rows(starts, [index for pack in packs for index in pack])
+            result[to_device(rows, result.device)] = torch.cat(filled)
+        return result, starts
 
     @torch.inference_mode()
     def run(self, texts: Sequence[Encoded], advance: Advance = lambda _: None) -> torch.Tensor:
         """The network's output for tokenized texts, in their order, on its device."""
         network = self.network
-        result, starts = self.blank_outputs(texts)
         lanes = count_lanes(network.device, sum(len(text.ids) for text in texts))
-        packs = network.plan(texts, self.pack_tokens, lanes)
 
         @torch.inference_mode()
         def forward(indices: list[int]) -> torch.Tensor:
             return network(network.pack([texts[index] for index in indices]))
 
-        outputs = []
-        for number, output in enumerate(in_lanes(forward, packs, lanes if len(packs) >= lanes else 1)):
-            outputs.append(output)
-            advance(len(packs[number]))
-        if outputs:
-            result[output_rows(starts, [index for pack in packs for index in pack])] = torch.cat(outputs)
-        return result
+        def attempt(budget: int) -> torch.Tensor:
+            self.pack_tokens = budget
+            packs, outputs = network.plan(texts, budget, lanes), []
+            for number, output in enumerate(in_lanes(forward, packs, lanes if len(packs) >= lanes else 1)):
+                outputs.append(output)
+                advance(len(packs[number]))
+            return self.in_order(texts, packs, outputs)[0]
+
+        return within_memory(attempt, self.pack_tokens, _FEWEST_PACK_TOKENS)
 
     def results(self, texts: Sequence[Encoded], advance: Advance = lambda _: None) -> np.ndarray:
         """`run`, with a row for each text. A row of token vectors is an object: a `[tokens, size]` array."""
@@ -188,16 +212,21 @@ class TextModel:
     def _run_all(
         self, items: Sequence[T], tokenize: Callable[[Sequence[T]], list[Encoded]], advance: Advance
     ) -> np.ndarray:
-        """Run `items` block by block, tokenizing the next block meanwhile."""
+        """Run `items` block by block, tokenizing the next ones meanwhile."""
         step = _TEXTS_TOKENIZED_AT_ONCE // (16 if self.tokenizer.images else 1)
         result = blank_rows(len(items), self.dimension, self.spec.by_token)
-        texts = tokenize(items[:step])
-        with ThreadPoolExecutor(1) as pool:
-            for start in range(0, len(items), step):
-                following = items[start + step : start + 2 * step]
-                upcoming = pool.submit(tokenize, following) if len(following) else None
-                result[start : start + step] = self.results(texts, advance)
-                texts = upcoming.result() if upcoming else []
+        blocks = [slice(start, start + step) for start in range(0, len(items), step)]
+        # A GPU outruns one thread, which holds Python's lock for a part of each block.
+        depth = 1 if self.network.device.type == "cpu" else 2
+        for block, texts in zip(
+            blocks, ahead(lambda each: tokenize(items[each]), blocks, depth), strict=True
+        ):
+            if (
+                len(blocks) > 1
+            ):  # a long job comes in many calls; a lone request must never wait for a compiler
+                self._tokens_in_bulk += sum(len(text.ids) for text in texts)
+                self.network.compile_for(self._tokens_in_bulk)
+            result[block] = self.results(texts, advance)
         if not all_finite(result):
             raise UserError(
                 f"The model in {self.folder} gives values that are not finite. Its weights are damaged."

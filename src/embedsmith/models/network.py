@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from embedsmith.errors import UserError
 from embedsmith.models import attention
-from embedsmith.models.device import autocast, compute_dtype
+from embedsmith.models.blocks import Passes
+from embedsmith.models.device import autocast, has_bf16, to_device
 from embedsmith.models.images import NEMOTRON, Images
 from embedsmith.models.packing import Pack, make_pack, plan_packs
 from embedsmith.models.pooling import pool
@@ -48,6 +49,7 @@ class Network(nn.Module):
         self.dense = nn.Sequential(*(Dense(layer) for layer in spec.dense))
         self.pad_id = pad_id
         self.packed = False
+        self.passes = Passes(self.blocks())
         self._plain_attention = model.config._attn_implementation
         # RoBERTa's family counts positions from just after the padding id.
         embeddings = getattr(model.base_model, "embeddings", None)
@@ -75,6 +77,11 @@ class Network(nn.Module):
             max(stacks, key=lambda stack: sum(each.numel() for each in stack.parameters()), default=[])
         )
 
+    def compile_for(self, tokens: float) -> None:
+        """Compile the blocks if this many tokens repay it, and the variable-length kernel can run."""
+        if self.packed and has_bf16(self.device):
+            self.passes.compile_for(tokens)
+
     def plan(self, texts: Sequence[Encoded], budget: int, lanes: int) -> list[list[int]]:
         """The texts' positions, grouped into packs. Those with images have packs of their own."""
         packs: list[list[int]] = []
@@ -99,7 +106,7 @@ class Network(nn.Module):
         assert self.images
         inputs = self.images.pixels([text.image for text in texts if text.image is not None])
         return {
-            name: each.to(self.device, self.model.dtype if each.is_floating_point() else None)
+            name: to_device(each.to(self.model.dtype) if each.is_floating_point() else each, self.device)
             for name, each in inputs.items()
             if isinstance(each, Tensor)
         }
@@ -151,7 +158,7 @@ class Network(nn.Module):
         self.use_packing(True)
         try:
             error = float(((states(texts) - expected).norm(dim=-1) / expected.norm(dim=-1)).mean())
-            tolerance = 1e-4 if compute_dtype(self.device) == torch.float32 else 0.05
+            tolerance = 0.05 if has_bf16(self.device) else 1e-4
             problem = None if error <= tolerance else f"packed states differ by {error:.1e}"
         except (NotImplementedError, TypeError, RuntimeError) as failure:
             problem = str(failure)

@@ -1,7 +1,7 @@
 """Tokenized texts to the tensors of one forward pass, under a token budget."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from embedsmith.models.attention import Boundaries
+from embedsmith.models.device import to_device
 from embedsmith.models.tokenizing import Encoded
 
 _MOST_PADDING = 0.1
@@ -55,10 +56,7 @@ def make_pack(
     """Lay `texts` end to end with positions counted from `first_position`, or pad them when that is None."""
 
     def tensor(array: np.ndarray, dtype: torch.dtype = torch.int64) -> Tensor:
-        result = torch.from_numpy(array).to(dtype)
-        return (
-            result.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else result.to(device)
-        )
+        return to_device(torch.from_numpy(array).to(dtype), device)
 
     lengths = np.array([len(text.ids) for text in texts])
     columns = np.arange(lengths.max())
@@ -81,8 +79,13 @@ def make_pack(
     flat["position_ids"] = slots % len(columns) + first_position
     inputs = {name: tensor(values[None]) for name, values in flat.items()}
     offsets = tensor(np.concatenate([[0], lengths.cumsum()]), torch.int32)
-    inputs["boundaries"] = Boundaries(tuple(lengths.tolist()), offsets)
+    inputs["boundaries"] = Boundaries(tuple(lengths.tolist()), offsets, len(columns))
     return Pack(inputs, pooled, tensor(slots), packed=True)
+
+
+def output_starts(texts: Iterable[Encoded], by_token: bool) -> np.ndarray:
+    """The rows between which each text's outputs lie."""
+    return np.cumsum([0, *(len(text.ids) if by_token else 1 for text in texts)])
 
 
 def output_rows(starts: np.ndarray, indices: Sequence[int]) -> np.ndarray:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from embedsmith.records import ImagePassage, Role
 
 _TEMPLATE_NAME = "reranking"
 _TRAITS = ("pad_id", "cut_side", "uses_types", "splits_special")
+_MOST_CHARS_IN_A_TOKEN = 200
 
 
 class Encoded(NamedTuple):
@@ -72,7 +74,7 @@ class TextTokenizer:
                 **(tokenizer_options or {}),
             )
             backend = pretrained.backend_tokenizer
-        except (OSError, ValueError, AttributeError) as error:
+        except Exception as error:  # the tokenizers library raises nothing narrower
             raise UserError(f"Cannot load a fast tokenizer (tokenizer.json) from {source}: {error}") from None
         backend.no_truncation()
         backend.no_padding()
@@ -122,10 +124,13 @@ class TextTokenizer:
         if prefix and not self.spec.include_prompt:
             unpooled = len(self.backend.encode(prefix)) - len(_special_tokens(self.backend)[1])
         max_length, texts = max_length or self.spec.max_length(role), list(texts)
-        plain = [prefix + text for text in texts if not isinstance(text, ImagePassage)]
+        side = cut_side or self.cut_side
+        plain = [
+            _in_reach(prefix + text, max_length, side) for text in texts if not isinstance(text, ImagePassage)
+        ]
         result = [
             Encoded(self._ids(each), None, unpooled, bool(each.overflowing), role == "query")
-            for each in self._cutter(max_length, cut_side or self.cut_side).encode_batch_fast(plain)
+            for each in self._cutter(max_length, side).encode_batch_fast(plain)
         ]
         if cut_side == "left" and prefix:
             start = self.backend.encode(prefix.rstrip(" ")).ids
@@ -138,17 +143,20 @@ class TextTokenizer:
     def pairs(self, pairs: Sequence[tuple[str, str]], max_length: int | None = None) -> list[Encoded]:
         max_length = max_length or self.spec.passage_max_length
         inputs: list[Any]
+        near = partial(_in_reach, tokens=max_length, side=self.cut_side)
         if self.spec.prompt_template is None:
             if any(isinstance(passage, ImagePassage) for _, passage in pairs):
                 self._require_images()
                 raise UserError("A reranker needs a prompt_template to read images. Set one.")
             # The library pairs every cut-off piece of one text with every piece of the other.
-            queries = {query: self._clipped(query, 2 * max_length) for query in {query for query, _ in pairs}}
-            inputs = [(queries[query], passage) for query, passage in pairs]
+            queries = {
+                query: self._clipped(near(query), 2 * max_length) for query in {query for query, _ in pairs}
+            }
+            inputs = [(queries[query], near(passage)) for query, passage in pairs]
         else:
             parts = split_template(self.spec.prompt_template)
             plain = (pair for pair in pairs if not isinstance(pair[1], ImagePassage))
-            inputs = [_fill(parts, query=query, passage=passage) for query, passage in plain]
+            inputs = [near(_fill(parts, query=query, passage=passage)) for query, passage in plain]
         cutter = self._cutter(max_length, self.cut_side)
         typed = self.uses_types
         result = [
@@ -241,6 +249,12 @@ class TextTokenizer:
             cutter.enable_truncation(max_length, direction=side)
             self._cutters[max_length, side] = cutter
         return self._cutters[max_length, side]
+
+
+def _in_reach(text: str, tokens: int, side: str) -> str:
+    """The library tokenizes all of a text before it cuts, at a cost of 200 bytes for each character."""
+    room = tokens * _MOST_CHARS_IN_A_TOKEN
+    return text[:room] if side == "right" else text[-room:]
 
 
 def _fill(parts: list[str], **fields: str) -> str:

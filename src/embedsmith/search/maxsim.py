@@ -1,17 +1,20 @@
 """MaxSim: for each token of a query its best dot product with a token of the passage, summed."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from embedsmith.models.device import to_device, within_memory
 from embedsmith.models.packing import plan_packs
 
 # Tokens of the queries and of the passages in one block of products.
 _CPU_BLOCK = (1024, 2048)
 _GPU_BLOCK = (8192, 32768)
+_FEWEST_TOKENS = 512
 
 
 def maxsim(
@@ -25,28 +28,38 @@ def maxsim(
         best = _BestProducts.apply(queries, passages, passage_lengths)
     else:
         best = _best_products(queries, passages, passage_lengths, None)
-    lengths = torch.as_tensor(np.asarray(query_lengths), device=best.device)
-    return torch.segment_reduce(best, "sum", lengths=lengths)
+    lengths = to_device(np.array(query_lengths), best.device)
+    return torch.segment_reduce(best, "sum", lengths=lengths, unsafe=True)  # its check would wait for a GPU
 
 
 def _best_products(queries: Tensor, passages: Tensor, lengths: Sequence[int], where: Tensor | None) -> Tensor:
     """`[query tokens, passages]`. `where` receives the row in `passages` of each one's best token."""
     height, width = _CPU_BLOCK if queries.is_cpu else _GPU_BLOCK
+    return within_memory(
+        partial(_in_blocks, queries, passages, lengths, where, height), width, _FEWEST_TOKENS
+    )
+
+
+def _in_blocks(
+    queries: Tensor, passages: Tensor, lengths: Sequence[int], where: Tensor | None, height: int, width: int
+) -> Tensor:
     sizes = np.asarray(lengths)
     starts = sizes.cumsum() - sizes
     best = queries.new_empty(len(queries), len(sizes))
     for pack in plan_packs(lengths, width, padded=True):
         # A passage is padded with its own last token, which changes no maximum and needs no mask.
         offsets = np.minimum(np.arange(sizes[pack[0]]), sizes[pack, None] - 1)
-        rows = torch.from_numpy(starts[pack, None] + offsets).to(passages.device)
+        rows, columns = (
+            to_device(each, best.device) for each in (starts[pack, None] + offsets, np.array(pack))
+        )
         block = passages.index_select(0, rows.flatten())
         for top in range(0, len(queries), height):
             tile = slice(top, top + height)
             if where is None:
-                best[tile, pack] = (block @ queries[tile].T).unflatten(0, rows.shape).amax(1).T
+                best[tile, columns] = (block @ queries[tile].T).unflatten(0, rows.shape).amax(1).T
             else:
-                best[tile, pack], at = (queries[tile] @ block.T).unflatten(1, rows.shape).max(2)
-                where[tile, pack] = rows.gather(1, at.T).T
+                best[tile, columns], at = (queries[tile] @ block.T).unflatten(1, rows.shape).max(2)
+                where[tile, columns] = rows.gather(1, at.T).T
     return best
 
 

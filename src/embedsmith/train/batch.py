@@ -8,6 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from embedsmith.models.device import to_device
 from embedsmith.models.spec import ModelSpec
 from embedsmith.models.tokenizing import Encoded
 from embedsmith.search.maxsim import maxsim
@@ -28,15 +29,13 @@ class Batch:
 
     def logits(self, outputs: Tensor) -> Tensor:
         logits = self.score(outputs)
-        return (
-            logits
-            if self.allowed is None
-            else logits.masked_fill(~self.allowed.to(logits.device), -torch.inf)
-        )
+        if self.allowed is None:
+            return logits
+        return logits.masked_fill(to_device(~self.allowed, logits.device), -torch.inf)
 
     def losses(self, logits: Tensor) -> Tensor:
         """Each query's loss."""
-        target = self.target.to(logits.device)
+        target = to_device(self.target, logits.device)
         if self.loss:
             return self.loss(logits, target)
         return -(target * logits.log_softmax(1).masked_fill(target == 0, 0)).sum(1)
@@ -45,7 +44,7 @@ class Batch:
         """Where each query's most wanted candidate stands, from 1. Ties count against it."""
         if self.loss:  # nothing is ranked, so nothing counts as a hit
             return torch.full(self.weight.shape, torch.inf, device=logits.device)
-        target = self.target.to(logits.device)
+        target = to_device(self.target, logits.device)
         best, place = target.max(1, keepdim=True)
         return 1 + ((logits >= logits.gather(1, place)) & (target < best)).sum(1)
 

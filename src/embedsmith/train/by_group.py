@@ -13,7 +13,8 @@ from torch import Tensor
 
 from embedsmith import distributed
 from embedsmith.errors import UserError
-from embedsmith.models.packing import output_rows
+from embedsmith.models.device import to_device
+from embedsmith.models.packing import output_rows, output_starts
 from embedsmith.models.tokenizing import Encoded
 from embedsmith.records import Question, column
 from embedsmith.train.batch import Batch, Phase, Step, all_pairs
@@ -132,12 +133,11 @@ def _batch(examples: Examples, groups: list[Group], weight: Tensor, grouping: Gr
     count, n = len(groups), grouping.n_passages
     in_batch, spec, temperature = grouping.in_batch, examples.tokenizer.spec, grouping.temperature
     # From the outputs of the distinct texts to those of `texts`, in which each has `sizes` rows.
-    starts = np.cumsum([0, *(len(text.ids) if spec.by_token else 1 for text in distinct.values())])
-    slots = torch.from_numpy(output_rows(starts, [place[id(text)] for text in texts]))
-    sizes = [len(text.ids) if spec.by_token else 1 for text in texts]
+    starts, places = output_starts(distinct.values(), spec.by_token), [place[id(text)] for text in texts]
+    slots, sizes = output_rows(starts, places), np.diff(starts)[places].tolist()
 
     def score(outputs: Tensor) -> Tensor:
-        outputs = outputs[slots.to(outputs.device)]
+        outputs = outputs[to_device(slots, outputs.device)]
         if spec.kind == "reranker":
             return outputs.view(count, n) / temperature
         if not in_batch and spec.by_token:

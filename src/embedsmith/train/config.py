@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from embedsmith.settings import (
+    FreeForm,
     LoadSettings,
     LocalPath,
     PairSettings,
@@ -144,7 +145,10 @@ class TrainConfig(DistillSettings, StageSettings, LoadSettings, SpecSettings, Pa
     max_tokens_in_memory: PositiveInt | None = None
     """Tokens whose activations a rank holds at once. It changes speed, never results. Default: what fits."""
     activation_checkpointing: bool = False
-    """Recompute each block's activations in the backward pass."""
+    """Recompute each block's activations in the backward pass. A GPU short of memory does so unasked."""
+    compile: bool | None = None
+    """Run the model's blocks through torch.compile, on a GPU with bf16 and without dropout. Default: when the
+    run is long enough to repay it."""
     strategy: Literal["ddp", "fsdp2"] = "ddp"
     """With several ranks: each holds the whole model, or the weights are sharded."""
     timeout_minutes: PositiveFloat = 60
@@ -172,7 +176,7 @@ class TrainConfig(DistillSettings, StageSettings, LoadSettings, SpecSettings, Pa
     """The signal on which the run saves a checkpoint and stops."""
     loss_average_window_steps: PositiveInt = 50
     """Steps in the logged running mean of the loss."""
-    wandb: dict[str, Any] | None = None
+    wandb: FreeForm | None = None
     """Log to Weights & Biases, with these arguments for wandb.init, as in wandb.project=search."""
     log_remote_every_steps: PositiveInt = 1
     """Steps between reports to Weights & Biases."""
@@ -235,7 +239,7 @@ class TrainConfig(DistillSettings, StageSettings, LoadSettings, SpecSettings, Pa
             max_tokens_in_memory activation_checkpointing strategy timeout_minutes checkpoint_dir
             save_checkpoints checkpoint_every_steps save_checkpoint_every_epoch val_every_steps
             validate_checkpoints val_n_passages max_recent_checkpoints async_checkpoints restore_from
-            preemption_signal loss_average_window_steps wandb log_remote_every_steps"""
+            preemption_signal loss_average_window_steps wandb log_remote_every_steps compile"""
         values = self.identity(*incidental.split()) | self.teacher_digests()
         return {key: value for key, value in values.items() if key in TrainConfig.model_fields}
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from embedsmith.formats.training import known_positives
+from embedsmith.formats.copies import known_positives
 from embedsmith.models.tokenizing import Encoded, TextTokenizer
 from embedsmith.records import Question, Role, TrainingSet
 

@@ -4,25 +4,22 @@ The ranks share out the texts by tokens, and all compute the same loss from the 
 activations do not fit is run without them, and again once the gradient of its outputs is known.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from embedsmith import distributed
-from embedsmith.errors import UserError
+from embedsmith.models.device import to_device
 from embedsmith.models.lanes import count_lanes, in_lanes
 from embedsmith.models.model import TextModel
 from embedsmith.models.packing import output_rows
 from embedsmith.train.batch import Batch
 
-_MOST_CPU_ACTIVATION_BYTES = 8 << 30
 _MOST_WEIGHTS_IN_LANES = 400_000_000  # each lane holds gradients of its own
 
 
@@ -39,7 +36,7 @@ class Runner:
         results = self._forward(batch, packs, seed, kept, lanes)
         outputs, starts = self._joined(batch, packs, results)
         logits = batch.logits(outputs.requires_grad_())
-        weight = batch.weight.to(outputs.device)
+        weight = to_device(batch.weight, outputs.device)
         loss = batch.losses(logits) @ weight
         upstream, *of_heads = torch.autograd.grad(loss, [outputs, *batch.heads])
         _accumulate(batch.heads, [whole / distributed.size() for whole in of_heads])  # the ranks add up
@@ -49,7 +46,7 @@ class Runner:
             result = results[index] if index >= kept else self._pass(batch, packs, index, seed, True)
             if not result.requires_grad:  # all that these texts pass through is frozen
                 return ()
-            rows = output_rows(starts, packs[index])
+            rows = to_device(output_rows(starts, packs[index]), upstream.device)
             direction = upstream[rows] if packs[index] else torch.zeros_like(result)
             if lanes > 1:
                 return torch.autograd.grad(result, weights, direction, allow_unused=True)
@@ -77,8 +74,6 @@ class Runner:
         lanes = count_lanes(network.device, min(sum(lengths) // distributed.size(), self.tokens_in_memory))
         if self.lockstep or self.random or self._trained_weights > _MOST_WEIGHTS_IN_LANES:
             lanes = 1
-        if self.lockstep and any(text.image is not None for text in batch.texts):
-            raise UserError("Sharded weights cannot be trained on images. Set strategy=ddp.")
         budget = min(self.model.pack_tokens, self.tokens_in_memory // lanes)
         plans = []
         for share in balance(lengths, distributed.size()):
@@ -116,9 +111,7 @@ class Runner:
     def _joined(
         self, batch: Batch, packs: list[list[int]], results: list[Tensor]
     ) -> tuple[Tensor, np.ndarray]:
-        outputs, starts = self.model.blank_outputs(batch.texts)
-        if filled := [result.detach() for pack, result in zip(packs, results, strict=True) if pack]:
-            outputs[output_rows(starts, [index for pack in packs for index in pack])] = torch.cat(filled)
+        outputs, starts = self.model.in_order(batch.texts, packs, results)
         if distributed.size() > 1:
             dist.all_reduce(outputs)
         return outputs, starts
@@ -139,28 +132,3 @@ def balance(lengths: list[int], ranks: int) -> list[list[int]]:
         shares[lightest].append(index)
         loads[lightest] += lengths[index]
     return shares
-
-
-def tokens_that_fit(model: TextModel, checkpointing: bool, sharded: bool) -> int:
-    """An estimate of the tokens whose activations fit beside the weights and the optimizer's state."""
-    network = model.network
-    config = network.model.config.get_text_config()
-    layers, inner = config.num_hidden_layers, getattr(config, "intermediate_size", None) or 4 * network.width
-    if network.device.type == "cuda":
-        trained = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
-        total = sum(weight.numel() for weight in network.parameters())
-        needed = (4 * total + 12 * trained) / (distributed.size() if sharded else 1) + 2 * total
-        room = 0.8 * (
-            torch.cuda.mem_get_info(network.device)[0] + torch.cuda.memory_reserved(network.device) - needed
-        )
-        per_layer = 44 * network.width + 6 * inner
-    else:
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        room = min(_MOST_CPU_ACTIVATION_BYTES, psutil.virtual_memory().total / 4 / neighbours)
-        per_layer = 4 * (12 * network.width + 3 * inner)
-    per_token = 2 * per_layer + layers * 4 * network.width if checkpointing else layers * per_layer
-    if network.images:  # a vision tower has about four patches for each token, and keeps all its activations
-        vision = getattr(network.model.config, "vision_config", None)
-        depth = getattr(vision, "num_hidden_layers", None) or getattr(vision, "depth", layers)
-        per_token += 4 * depth * per_layer * min(1, getattr(vision, "hidden_size", 1280) / network.width)
-    return min(distributed.gather(max(512, int(room / per_token))))

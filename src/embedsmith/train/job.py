@@ -1,6 +1,7 @@
 """A training run from its settings: load, resume, fit, save."""
 
 import logging
+import math
 import signal
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -12,7 +13,6 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from embedsmith import distributed
 from embedsmith.artifacts import STATE_DIR, Summary, exclusive
@@ -29,9 +29,10 @@ from embedsmith.train.batch import Phase, Plan
 from embedsmith.train.checkpoints import STATE_FILE, Checkpoints, progress_of
 from embedsmith.train.config import TrainConfig
 from embedsmith.train.distill.plan import distillation_plan
-from embedsmith.train.gradients import Runner, tokens_that_fit
+from embedsmith.train.gradients import Runner
 from embedsmith.train.loop import fit, validate
 from embedsmith.train.matryoshka import nested_phase, trained_sizes
+from embedsmith.train.memory import token_budget
 from embedsmith.train.monitor import Monitor, Snapshot
 from embedsmith.train.optimizer import Optimizer, shard
 
@@ -69,11 +70,18 @@ def run_training(
         _ = model.identity  # taken before adapters are added: untrained, they change no vector
         sizes = trained_sizes(config.matryoshka_dims, model.dimension) if config.matryoshka_dims else None
         _add_adapter(config, model)
-        _freeze(config, model.network)
-        tokens = config.max_tokens_in_memory or tokens_that_fit(
-            model, config.activation_checkpointing, sharded
-        )
-        plan, heads = _plan(config, data, model, tokens, cache)
+        network, random = model.network, config.dropout or config.lora_dropout > 0
+        _freeze(config, network)
+        # DoRA takes norms of the fp32 weights, and a shard has one precision.
+        if config.lora_dim and not (config.use_dora or sharded):
+            lora.round_frozen(network)
+        _choose_passes(config, network, random)
+
+        def budget() -> int:
+            return config.max_tokens_in_memory or token_budget(network, sharded)
+
+        plan, heads = _plan(config, data, model, budget(), cache)
+        tokens = budget()  # the plan may have put vectors on the GPU
         if sizes:
             plan = Plan(*(nested_phase(phase, sizes, model.spec.l2_normalize) for phase in plan.phases))
         validating = held_out and (config.val_every_steps or config.validate_checkpoints)
@@ -83,11 +91,8 @@ def run_training(
         snapshot = None
         if distributed.rank() == 0 and config.save_checkpoints:
             twin = load_model(config, device="cpu")
-            head.match(twin.network, model.network)
+            head.match(twin.network, network)
             snapshot = Snapshot(twin, _add_adapter(config, twin))
-        network = model.network
-        for block in network.blocks() if config.activation_checkpointing else ():
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if sharded:
             shard(network)
         optimizer = Optimizer(
@@ -104,7 +109,7 @@ def run_training(
         total = min(len(plan), config.max_steps or len(plan))
         steps = range(_restore(optimizer, start) if start else 0, total)
         _announce(plan.phases, steps, start)
-        runner = Runner(model, tokens, lockstep=sharded, random=config.dropout or config.lora_dropout > 0)
+        runner = Runner(model, tokens, lockstep=sharded, random=random)
 
         def check() -> dict[str, float]:
             assert checks
@@ -137,6 +142,17 @@ def _plan(
     if config.distils and isinstance(model, Embedder):
         return distillation_plan(config, data, model, tokens, cache)
     return recipe.training_plan(config, data, model, tokens, cache), {}
+
+
+def _choose_passes(config: TrainConfig, network: Network, random: bool) -> None:
+    if config.activation_checkpointing:
+        network.passes.checkpoint()
+    # A pass that is repeated for its gradient must draw the same dropout, which two graphs need not.
+    network.passes.may_compile = config.compile is not False and not random
+    if config.compile:
+        network.compile_for(math.inf)
+        if not network.passes.compiled:
+            log.warning("Not compiling: that needs a GPU with bf16, a model that packs, and no dropout.")
 
 
 def _freeze(config: TrainConfig, network: Network) -> None:

@@ -1,56 +1,73 @@
 """The training loop, for every kind of model and batch."""
 
-import logging
 import math
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
 
 import torch
 
 from embedsmith import distributed
 from embedsmith.errors import UserError
+from embedsmith.models.device import OutOfMemory, within_memory
+from embedsmith.models.lanes import ahead
 from embedsmith.progress import progress
 from embedsmith.train.batch import Batch, Plan
+from embedsmith.train.diagnosis import not_finite
 from embedsmith.train.gradients import Runner
+from embedsmith.train.memory import FEWEST_TOKENS
 from embedsmith.train.optimizer import Optimizer
 
-log = logging.getLogger(__name__)
-
 Metrics = dict[str, float]
+T = TypeVar("T")
 
 
 def update(
     runner: Runner, optimizer: Optimizer, batches: list[Batch], learning_rate: float, seed: int = 0
 ) -> Metrics:
-    """One step. The weights stay as they were if its loss or gradients are not finite."""
-    while True:
+    """One step. The weights stay as they were if its loss or gradients are not finite.
+
+    The host waits for a GPU only once all passes are queued, to learn that.
+    """
+
+    def backward() -> list[tuple[torch.Tensor, torch.Tensor]]:
         try:
-            results = [runner.backward(batch, hash((seed, index))) for index, batch in enumerate(batches)]
-            break
-        except torch.OutOfMemoryError:
-            if runner.tokens_in_memory <= 512 or distributed.size() > 1:
-                raise UserError(
-                    f"The GPU ran out of memory at max_tokens_in_memory={runner.tokens_in_memory}. "
-                    "Lower it, or set activation_checkpointing=true or lora_dim=16."
-                ) from None
-        runner.tokens_in_memory //= 2
-        log.warning("Out of GPU memory; going on with %d tokens at once.", runner.tokens_in_memory)
-        optimizer.clear()
+            return [runner.backward(batch, hash((seed, index))) for index, batch in enumerate(batches)]
+        except (torch.OutOfMemoryError, OutOfMemory):
+            optimizer.clear()
+            raise
+
+    results = _within_memory(runner, backward)
     norm = optimizer.combine_gradients()
     loss, accuracy = (float(sum(values)) for values in zip(*results, strict=True))
     if math.isfinite(loss + norm):
         optimizer.step(learning_rate)
-    tokens = sum(len(text.ids) for batch in batches for text in batch.texts)
     return {
         "loss": loss,
         "train_accuracy": accuracy,
         "grad_norm": norm,
         "lr": learning_rate,
-        "tokens": tokens,
+        "tokens": _tokens(batches),
     }
+
+
+def _tokens(batches: list[Batch]) -> int:
+    return sum(len(text.ids) for batch in batches for text in batch.texts)
+
+
+def _within_memory(runner: Runner, work: Callable[[], T]) -> T:
+    """One of several ranks cannot start again, as the others have gone on."""
+
+    def attempt(tokens: int) -> T:
+        runner.tokens_in_memory = tokens
+        return work()
+
+    least = FEWEST_TOKENS if distributed.size() == 1 else runner.tokens_in_memory
+    return within_memory(attempt, runner.tokens_in_memory, least)
 
 
 def validate(runner: Runner, plan: Plan) -> Metrics:
@@ -58,7 +75,7 @@ def validate(runner: Runner, plan: Plan) -> Metrics:
     losses, ranks = [], []
     for step in range(len(plan)):
         for batch in plan.batches(step):
-            logits = runner.logits(batch)
+            logits = _within_memory(runner, partial(runner.logits, batch))
             losses.append(batch.losses(logits))
             ranks.append(batch.ranks(logits))
     rank = torch.cat(ranks)
@@ -82,16 +99,17 @@ def fit(
     stop_signal: signal.Signals | None = signal.SIGTERM,
 ) -> bool:
     """Run `steps` of `plan`; false if `stop_signal` ended it early. `after_step` is told when it does."""
-    device = runner.model.network.device
-    with _noticing(stop_signal) as stopped, progress("Training", len(steps)) as advance:
+    network = runner.model.network
+    device = network.device
+    upcoming = ahead(plan.batches, steps, depth=int(device.type != "cpu"))
+    with _noticing(stop_signal) as stopped, _explaining(runner), progress("Training", len(steps)) as advance:
         for step in steps:
             start = time.perf_counter()
-            metrics = update(runner, optimizer, plan.batches(step), schedule(step), hash((seed, step)))
+            batches = next(upcoming)
+            network.compile_for(3 * _tokens(batches) * (steps.stop - step) / distributed.size())
+            metrics = update(runner, optimizer, batches, schedule(step), hash((seed, step)))
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-                raise UserError(
-                    f"At step {step} the loss is {metrics['loss']} (gradient norm {metrics['grad_norm']}). "
-                    "Lower learning_rate or raise temperature. The checkpoints saved so far are kept."
-                )
+                raise not_finite(runner.model, batches, step, metrics["loss"], metrics["grad_norm"])
             metrics["mem"] = torch.cuda.max_memory_allocated(device) / 1e9 if device.type == "cuda" else 0.0
             metrics["time_per_step"] = time.perf_counter() - start
             stopping = any(distributed.gather(stopped.is_set())) and step != steps[-1]
@@ -100,6 +118,17 @@ def fit(
             if stopping:
                 return False
     return True
+
+
+@contextmanager
+def _explaining(runner: Runner) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, OutOfMemory):
+        raise UserError(
+            f"The GPU ran out of memory at max_tokens_in_memory={runner.tokens_in_memory}. "
+            "Lower it, or set activation_checkpointing=true or lora_dim=16."
+        ) from None
 
 
 @contextmanager

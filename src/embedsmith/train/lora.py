@@ -8,7 +8,9 @@ from typing import Any
 from torch import nn
 
 from embedsmith.errors import UserError
+from embedsmith.models.device import compute_dtype
 from embedsmith.models.model import TextModel
+from embedsmith.models.network import Network
 
 
 def add_adapter(
@@ -57,6 +59,13 @@ def add_adapter(
             layer.lora_B.default.lora_dropout = nn.Dropout(dropout)
             layer.lora_B.default.register_forward_hook(lambda part, _, output: part.lora_dropout(output))
     return adapter.eval()
+
+
+def round_frozen(network: Network) -> None:
+    """Hold the blocks' frozen linear layers as autocast hands them to every product: on a GPU, in bf16."""
+    for layer in (layer for block in network.blocks() for layer in block.modules()):
+        if isinstance(layer, nn.Linear) and not any(each.requires_grad for each in layer.parameters()):
+            layer.to(compute_dtype(network.device))
 
 
 def merged(model: TextModel, adapter: Any) -> TextModel:
