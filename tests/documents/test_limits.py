@@ -9,7 +9,7 @@ import zlib
 import pytest
 
 import sample_files
-from embedsmith.documents import guard, reading
+from embedsmith.documents import guard
 from embedsmith.documents.chunking import Chunker
 from embedsmith.documents.document import Block, Document, Unreadable
 
@@ -51,7 +51,7 @@ def test_xml_entities_cannot_multiply(read):
 def test_a_parser_is_stopped_when_its_time_is_up(read, monkeypatch, tmp_path, name, content):
     with monkeypatch.context() as patch:
         patch.setattr(guard, "SECONDS", 0.3)
-        patch.setattr(reading, "guarded", lambda *given, **_: guard.guarded(*given, size=0, seconds_per_mb=0))
+        patch.setattr(guard, "SECONDS_PER_MB", {"rst": 0, "html": 0})
         assert "not read within" in read({name: content})[1][name]
     (tmp_path / name).unlink()
     assert read({"a.md": "Good text."})[0]["a.md"].text == "Good text."
@@ -76,8 +76,8 @@ def test_a_pdf_that_fills_the_memory_is_skipped_and_the_next_is_read(read, monke
 
 def test_a_parser_that_crashes_takes_only_its_own_process():
     with pytest.raises(Unreadable, match="damaged"):
-        guard.guarded(os.abort, size=0, seconds_per_mb=0)
-    assert guard.guarded(os.getppid, size=0, seconds_per_mb=0) == os.getpid()
+        guard.guarded(os.abort, kind="pdf", size=0)
+    assert guard.guarded(os.getppid, kind="pdf", size=0) == os.getpid()
 
 
 def test_a_giant_title_is_not_tokenized_for_each_section(backend, monkeypatch):

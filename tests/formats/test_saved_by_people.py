@@ -42,6 +42,7 @@ def rows(tmp_path):
         "q1 0 007 2\nq1 0 12 0 \n",
         "q1\tQ0\t007\t2\r\nq1\tQ0\t12\t0\r\n",
         "query-id corpus-id score\nq1  007 2\nq1  12  0\n",
+        "query-id \tcorpus-id \tscore \nq1\t007\t2\nq1\t12\t0\n",
         "sep=;\nq1;007;2,0\nq1;12;0,0\n;;\n",
         "My judgments\n\nQuery ID;Corpus ID;Score\nq1;007;2E+00\nq1;12;-0\n",
     ],

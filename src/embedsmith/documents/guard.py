@@ -11,12 +11,16 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import IO, Any, TypeVar
 
 from embedsmith.documents.document import Damaged, Unreadable
 
 SECONDS = 10
+# Many times what a sound file takes. The other formats are compressed, or have a slow parser.
+SECONDS_PER_MB = {"text": 10, "markdown": 10, "html": 10}
+SECONDS_PER_MB_OTHERWISE = 100
 MEMORY_BYTES = 2 << 30
 MEMORY_PER_BYTE = 100
 
@@ -25,9 +29,10 @@ T = TypeVar("T")
 _one_at_a_time = threading.Lock()
 
 
-def guarded(parse: Callable[..., T], *arguments: Any, size: int, seconds_per_mb: float) -> T:
+def guarded(parse: Callable[..., T], *arguments: Any, kind: str, size: int) -> T:
     """`parse(*arguments)`, with allowances that grow with the `size` in bytes of what it reads."""
-    seconds, memory = SECONDS + seconds_per_mb * size / (1 << 20), MEMORY_BYTES + MEMORY_PER_BYTE * size
+    seconds = SECONDS + SECONDS_PER_MB.get(kind, SECONDS_PER_MB_OTHERWISE) * size / (1 << 20)
+    memory = MEMORY_BYTES + MEMORY_PER_BYTE * size
     with _one_at_a_time:
         if _child(os.getpid()).poll() is not None:
             _child.cache_clear()
@@ -88,20 +93,24 @@ def _limit(seconds: float, memory: int) -> None:
 def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a parser prints stays out of the answers
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        parse, arguments, seconds, memory = pickle.load(sys.stdin.buffer)
-        _limit(seconds, memory)
-        try:
-            _send((False, parse(*arguments)), answers)
-        except MemoryError:
-            os._exit(1)
-        except Unreadable as error:
-            _send((True, error), answers)
-        except RecursionError:
-            _send((True, Unreadable("its markup is nested too deeply")), answers)
-        except Exception as error:  # parsers raise whatever they meet in a damaged file
-            _send((True, Damaged(f"{type(error).__name__}: {str(error)[:100]}")), answers)
-        del arguments
+    with suppress(EOFError, pickle.UnpicklingError):  # the parent has ended
+        while True:
+            _answer(answers, *pickle.load(sys.stdin.buffer))
+
+
+def _answer(answers: IO[bytes], parse: Any, arguments: Any, seconds: float, memory: int) -> None:
+    _limit(seconds, memory)
+    try:
+        _send((False, parse(*arguments)), answers)
+    except MemoryError:
+        os._exit(1)
+    except Unreadable as error:
+        _send((True, error), answers)
+    except RecursionError:
+        _send((True, Unreadable("its markup is nested too deeply")), answers)
+    except Exception as error:  # parsers raise whatever they meet in a damaged file
+        _send((True, Damaged(f"{type(error).__name__}: {str(error)[:100]}")), answers)
+    _limit(0, memory)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def _pages(source: Source, dpi: int, with_text: bool) -> Iterator[ImagePassage]:
     path = source.path.absolute()
     for index in count():
         arguments = path, source.digest, index, dpi, MAX_IMAGE_PIXELS
-        if not (page := guarded(_page, *arguments, size=path.stat().st_size, seconds_per_mb=100)):
+        if not (page := guarded(_page, *arguments, kind="pdf", size=path.stat().st_size)):
             return
         yield ImagePassage.of(page[0], page[1] if with_text else "")
 

@@ -22,9 +22,6 @@ TEXT_COLUMNS = ("text", "content", "contents", "body", "page_content", "document
 
 _CONTROLS = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f\xad\u200b\ufeff\ud800-\udfff]")
 _MARKDOWN_HEADING = re.compile(r"^ *#{1,6} \S.*\n[ \t]*\n", re.MULTILINE)
-# Many times what a sound file takes. The other formats are compressed, or have a slow parser.
-_SECONDS_PER_MB = {"text": 10, "markdown": 10, "html": 10}
-_SECONDS_PER_MB_OTHERWISE = 100
 
 
 def read_documents(
@@ -88,8 +85,7 @@ def _unpacked(path: Path) -> bytes:
 
 
 def _parsed(kind: str, data: bytes) -> tuple[str, list[Block]]:
-    rate = _SECONDS_PER_MB.get(kind, _SECONDS_PER_MB_OTHERWISE)
-    return guarded(_parse, kind, data, size=len(data), seconds_per_mb=rate)
+    return guarded(_parse, kind, data, kind=kind, size=len(data))
 
 
 def _parse(kind: str, data: bytes) -> tuple[str, list[Block]]:

@@ -34,8 +34,8 @@ _LABEL = ("label", "relevance", "relevant", "score")
 _QUESTION_ID = ("question_id", "id", "query_id")
 _WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _SHARED_NEGATIVES = 100
-_QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
-_LIST = re.compile(rf"\[(?:(?:{_QUOTED.pattern})[,\s]*+)*+\]")
+_QUOTED = re.compile("|".join(rf"{mark}[^{mark}\\\n]*(?:\\.[^{mark}\\\n]*)*{mark}" for mark in "'\""))
+_LIST = re.compile(rf"\[(?:(?:{_QUOTED.pattern})[,\s]*)*\]")
 
 
 def read_inline(path: Path) -> Dataset:

@@ -80,7 +80,8 @@ def read_rows(
     """Stream the rows of a table. Blank rows are skipped.
 
     In CSV and TSV the header is the first line that names one of `columns`, which also settles the separator
-    and passes over title rows. Where no line does, `headerless` offers names for each number of cells.
+    and passes over title rows. Where no line does, `headerless` offers names for each number of cells,
+    which spaces may then separate too.
     """
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is a folder, a pipe or a device. Save the table as a file.")
@@ -284,12 +285,13 @@ def _header(
 ) -> tuple[int, str, list[str]]:
     """How many lines come before the data, the separator, and the names of the columns."""
     first_choice = "\t" if path.suffix.lower() == ".tsv" else ","
-    marks = sorted(_SEPARATORS + " " * bool(headerless), key=lambda mark: mark != first_choice)
+    marks = sorted(_SEPARATORS, key=lambda mark: mark != first_choice)
+    spaced = [" "] if headerless else marks
     splits = [
         _Split(number, mark, _names(next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])))
         for number, line in enumerate(top, 1)
         if line.strip(_SEPARATORS + " \r\n") and not line.lower().startswith("sep=")
-        for mark in marks
+        for mark in (marks if any(mark in line for mark in _SEPARATORS) else spaced)
     ]
     filled = [split for split in splits if any(split.names)]
     wide = [split for split in filled if sum(map(bool, split.names)) > 1]

@@ -8,7 +8,6 @@ from typing import Any
 
 from embedsmith.artifacts import digest, fingerprint
 from embedsmith.errors import UserError, did_you_mean
-from embedsmith.formats.copies import known_positives
 from embedsmith.formats.corpora import Corpus, joined
 from embedsmith.formats.examples import Dataset, Example, ids, rejected
 from embedsmith.formats.hub import is_hub
@@ -16,8 +15,6 @@ from embedsmith.formats.normalized import Bundle
 from embedsmith.formats.sources import locate
 from embedsmith.lazy import Chain, Lazy, keyed
 from embedsmith.records import Instructions, Question, QuestionColumns, TrainingSet, column, pick_questions
-
-__all__ = ["known_positives"]
 
 log = logging.getLogger(__name__)
 

@@ -70,7 +70,8 @@ def nearest_allowed(
         pending: list[int], search: Callable[..., tuple[np.ndarray, np.ndarray]], width: int
     ) -> dict[int, bool]:
         """The queries that are still short, and whether each had as many candidates as it asked for."""
-        short, step = {}, max(1, _CANDIDATES_AT_ONCE // width)
+        short: dict[int, bool] = {}
+        step = max(1, _CANDIDATES_AT_ONCE // width)
         for start in range(0, len(pending), step):
             asked = pending[start : start + step]
             values, candidates = search(
