@@ -17,7 +17,9 @@ MAX_VALUES = 100_000
 _Place = tuple[str, ...]
 
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([^\s${},:]+)")
+_OCTAL = re.compile("0+[1-7][0-7]*")
 _FIXES = {
+    "octal": "Put quotes around it, or drop the leading zeros.",
     "double-quoted scalar": "Write a Windows path with / or in single quotes.",
     "start any token": "Indent with spaces, not tabs, and put quotes around a value that starts with a sign.",
     "mapping values": "Put a plain space after each key's colon, and quotes around a value that holds one.",
@@ -59,6 +61,10 @@ def _check_structure(events: Iterable[Any]) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = opened.pop()
             sizes[anchor] = count - start
+        elif isinstance(event, yaml.ScalarEvent) and not event.style and _OCTAL.fullmatch(event.value):
+            raise yaml.MarkedYAMLError(
+                problem=f"{event.value} would be read as an octal number", problem_mark=event.start_mark
+            )
         count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(opened) > MAX_NESTING or count > MAX_VALUES:
             problem = f"with its aliases, it has over {MAX_VALUES:,} values or nests over {MAX_NESTING} deep"

@@ -44,6 +44,7 @@ class _Translation:
             keys.require(key, allowed, fix)
         for section, names in key_tables.INCIDENTAL.items():
             keys.ignore(section, names)
+        keys.section("compile")  # beyond `enabled`, it only chooses kernels
         self._rename(key_tables.RENAMED)
         for part in (self._model, self._data, self._validation, self._optimizer, self._lora, self._freeze):
             part()

@@ -8,9 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from embedsmith.errors import UserError, did_you_mean
+from embedsmith.yaml_files import read_yaml
 
 _LOADERS = ("dataloader", "validation_dataloader")
 _SECTIONS = {
@@ -19,9 +18,9 @@ _SECTIONS = {
     *("recipe", "model", "tokenizer", "dataset", "validation_dataset", "optimizer", "lr_scheduler", "peft"),
     *("step_scheduler", "clip_grad_norm", "checkpoint", "distributed", "dist_env", "wandb"),
     *("teacher_model", "freeze_config", "distill_loss", "mse_loss", "score_loss", "intermediate_loss"),
-    *("infonce_loss", "infonce_distill_loss"),
+    *("infonce_loss", "infonce_distill_loss", "compile"),
 }
-_VARIABLE = re.compile(r"\$\{\s*(?:oc\.env:)?\s*([^,}]+?)\s*(?:,\s*([^}]*?)\s*)?\}|\$([A-Za-z_]\w*)")
+_VARIABLE = re.compile(r"\$\{\s*+(?:oc\.env:)?([^,{}]+)(?:,([^}]{0,4096}))?\}|\$([A-Za-z_]\w*)")
 _DEEPEST_VALUE = 2  # a list of {path, num_samples}
 
 
@@ -85,6 +84,8 @@ class Keys:
                 self._sections.discard(key)
                 for inside in self._under(key):
                     del self._values[inside]
+            elif key == "compile":  # our own setting has this name too
+                self._values["compile.enabled"] = value
             elif key == "recipe" or key.endswith("_fn"):
                 self._values[f"{key}._target_"] = value
                 self._spelled[f"{key}._target_"] = key
@@ -111,8 +112,8 @@ class Keys:
             return value
 
         def from_environment(match: re.Match[str]) -> str:
-            name = match[1] or match[3]
-            if (text := os.environ.get(name, match[2])) is None:
+            name = (match[1] or match[3]).strip()
+            if (text := os.environ.get(name, match[2] and match[2].strip())) is None:
                 raise self.error(key, f"the environment variable {name} is not set. Set it.")
             return text
 
@@ -121,7 +122,7 @@ class Keys:
 
 def _literal(text: str) -> Any:
     """AutoModel reads text as Python would, which is how `none` and `5e-6` get their meaning."""
-    with suppress(ValueError, SyntaxError, TypeError):
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         value = ast.literal_eval(text.capitalize() if text in ("none", "true", "false") else text[:1000])
         if value is None or type(value) in (bool, int, float, list, tuple):
             return value
@@ -129,13 +130,6 @@ def _literal(text: str) -> Any:
 
 
 def _load(path: Path) -> dict[Any, Any]:
-    if not path.is_file():
-        raise UserError(f"There is no config file {path}. Check the path.")
-    try:
-        with path.open("rb") as file:
-            values = yaml.safe_load(file)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not a valid YAML config: {error}") from None
-    if not isinstance(values, dict):
+    if not isinstance(values := read_yaml(path), dict):
         raise UserError(f"{path} must hold 'key: value' lines, such as 'recipe: TrainBiEncoderRecipe'.")
     return values

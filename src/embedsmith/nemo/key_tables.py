@@ -46,6 +46,7 @@ RENAMED: Renames = {
     "checkpoint.max_recent_checkpoints": ("max_recent_checkpoints", None),
     "distributed.strategy": ("strategy", "fsdp2"),
     "distributed.activation_checkpointing": ("activation_checkpointing", False),
+    "compile.enabled": ("compile", None),
     "dist_env.timeout_minutes": ("timeout_minutes", 60),
 }
 EMBEDDER: Renames = {
@@ -115,7 +116,7 @@ _KERNELS = """torch_dtype dtype attn_implementation use_liger_kernel use_sdpa_pa
     use_custom_llama_backend use_te_fused_mlp use_te_fused_qkv use_te_fused_siglip_layer
     disable_unused_siglip_pooling_head"""
 INCIDENTAL = {
-    "": "ci compile bi_encoder_optimization",
+    "": "ci bi_encoder_optimization",
     "model": _KERNELS,
     "teacher_model": _KERNELS,
     "tokenizer": """padding_side trust_remote_code force_default use_fast padding pad_to_multiple_of do_pad
