@@ -313,7 +313,7 @@ def settle(path: Path) -> None:
     """Call before reading `path`: a stage that was killed may have left old and new files mixed there."""
     target = path.absolute()
     for folder in (target, *target.parents[:2]):
-        for file in folder.glob(f"{STATE_DIR}/*.json"):
+        for file in folder.glob(f"{STATE_DIR}/[!.]*.json"):
             try:
                 manifest = read_stored(file, MANIFEST_VERSION, files=dict)
             except (UserError, OSError):  # reading the files does not need it

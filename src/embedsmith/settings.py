@@ -39,7 +39,11 @@ def _masked(value: Any) -> Any:
     return masked_urls(value) if isinstance(value, str) else value
 
 
-LocalPath = Annotated[Path, AfterValidator(Path.expanduser)]
+def _expanded(path: Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's fails on "~$a.csv")
+
+
+LocalPath = Annotated[Path, AfterValidator(_expanded)]
 # Wherever settings are shown or stored, these two lose any key.
 Url = Annotated[str, PlainSerializer(_masked, when_used="json")]
 FreeForm = Annotated[dict[str, Any], PlainSerializer(_masked, when_used="json")]
@@ -233,9 +237,11 @@ def read_config(path: Path, overrides: Mapping[str, Any] | None = None) -> dict[
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
-    overrides = overrides or {}
+    from embedsmith.yaml_files import check_references
+
     try:
-        config = OmegaConf.create(merged(_inherited(path, ()), overrides))
+        check_references(written := merged(_inherited(path, ()), overrides or {}), path)
+        config = OmegaConf.create(written)
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{path}, key '{error.full_key}': {str(error).splitlines()[0]}") from None
@@ -243,18 +249,13 @@ def read_config(path: Path, overrides: Mapping[str, Any] | None = None) -> dict[
 
 
 def _inherited(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    import yaml
     from omegaconf import OmegaConf
+
+    from embedsmith.yaml_files import read_yaml
 
     if path.resolve() in children:
         raise UserError(f"{path} inherits from itself. Remove the loop in 'defaults'.")
-    if not path.is_file():
-        raise UserError(f"There is no config file {path}.")
-    try:
-        with path.open("rb") as file:
-            values: Any = OmegaConf.to_container(OmegaConf.load(file))
-    except (yaml.YAMLError, OSError, RecursionError) as error:
-        raise UserError(f"{path} is not a valid YAML config: {error}") from None
+    values: Any = read_yaml(path, lambda file: OmegaConf.to_container(OmegaConf.load(file)))
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold 'key: value' lines, not a list.")
     parents = values.pop("defaults", None) or []

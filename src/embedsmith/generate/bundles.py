@@ -95,12 +95,10 @@ def _take(path: str, left: dict[str, int], place: str, config: SdgConfig) -> int
 
 
 def _read_manifest(path: Path) -> list[list[str]]:
-    import yaml
+    from embedsmith.formats.tables import read_json
+    from embedsmith.yaml_files import read_yaml
 
-    try:
-        value = yaml.safe_load(path.read_bytes().expandtabs())
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"Cannot read the bundle manifest {path}: {error}") from None
+    value = read_json(path) if path.suffix.lower() == ".json" and path.is_file() else read_yaml(path)
     entries = value.get("bundles") if isinstance(value, dict) else value
     if not isinstance(entries, list):
         raise UserError(f"{path} must hold a list of bundles, such as [[a.md, b.md], [c.md, d.md]].")

@@ -1,7 +1,6 @@
 """An OpenAI-compatible server, called with back-off."""
 
 import asyncio
-import ipaddress
 import json
 import logging
 import math
@@ -14,6 +13,7 @@ from typing import Any
 
 import httpx
 
+from embedsmith.addresses import is_local
 from embedsmith.errors import UserError, masked_keys, masked_urls
 from embedsmith.generate.llm import CallFailed, Reply, Request
 
@@ -202,15 +202,8 @@ class Endpoint:
             headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
             timeout=httpx.Timeout(None, connect=20),
             verify=self._tls,
-            trust_env=self._proxied(),
+            trust_env=not is_local(self._address),
         )
-
-    def _proxied(self) -> bool:
-        host = httpx.URL(self._address).host
-        with suppress(ValueError):
-            address = ipaddress.ip_address(host)
-            return not (address.is_loopback or address.is_unspecified)
-        return host != "localhost"
 
     def _problem(self, status: int, data: bytes, path: str, body: dict[str, Any] | None) -> str:
         """Describe an error that is worth another try, and raise any other."""

@@ -132,7 +132,7 @@ class Prompts:
         config = self.config
         try:
             prompt = self._jinja.get_template(f"{step}.jinja").render(values)
-        except (jinja2.TemplateError, TypeError, RecursionError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
             raise UserError(
                 f"{config.prompts_dir}/{step}.jinja: {error}. Its variables are {', '.join(sorted(values))}."
             ) from None
@@ -173,7 +173,8 @@ def _one_of(numbers: Any) -> dict[str, Any]:
 
 def _templates(folder: Path | None) -> dict[str, str]:
     sources = {path.name: _read(path) for path in sorted(TEMPLATES.glob("*.jinja"))}
-    own = sorted(folder.glob("[!.]*.jinja")) if folder else []
+    files = sorted(folder.glob("[!.]*[!~]")) if folder else []
+    own = [path for path in files if path.name.lower().endswith((".jinja", ".jinja.txt"))]
     if folder and not own:
         raise UserError(f"{folder} holds no template. Copy those that you want to change from {TEMPLATES}.")
     for path in own:

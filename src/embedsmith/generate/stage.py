@@ -31,6 +31,7 @@ __all__ = ["SdgConfig", "sdg"]
 log = logging.getLogger(__name__)
 
 PREVIEW_QUESTIONS = 8
+_CHUNKS_IN_A_LONE_DOCUMENT = 15  # prep cuts it into three sections at least
 
 # These decide how the work is done or where it goes, not what comes out.
 _NOT_IN_FINGERPRINT = (
@@ -137,9 +138,8 @@ def _read(config: SdgConfig, listing: Listing) -> _Corpus:
     from embedsmith.models.tokenizing import TextTokenizer
 
     documents, skipped = read_documents(listing, config.min_text_length, config.text_column)
-    fewest = 1 if config.preview else 2
-    if len(documents) < fewest:
-        raise _too_few(listing, documents[0] if documents else None, skipped)
+    if not documents:
+        raise _too_few(listing, None, skipped)
     if skipped:
         level = logging.INFO if documents[0].passage_id is not None else logging.WARNING
         log.log(level, "Skipped %d (see %s): %s", len(skipped), SKIPPED_FILE, describe_skipped(skipped))
@@ -155,9 +155,11 @@ def _read(config: SdgConfig, listing: Listing) -> _Corpus:
     removed = Removed()
     if any(source.kind != "passages" for source in listing.sources):
         removed = chunk_documents(documents, Chunker(tokenizer.backend, room, config.sentences_per_chunk))
-    if len(distinct := list(islice((each for each in documents if each.chunks), fewest))) < fewest:
+    distinct = list(islice((each for each in documents if each.chunks), 2))
+    short = len(distinct) == 1 and len(distinct[0].chunks) < _CHUNKS_IN_A_LONE_DOCUMENT
+    if not distinct or (short and not config.preview):
         copies = [Skipped(document.name, "a copy") for document in documents if not document.chunks]
-        raise _too_few(listing, distinct[0] if distinct else None, copies)
+        raise _too_few(listing, distinct[0] if distinct else None, skipped + copies)
     bundles, chunks, starts = make_bundles(documents, config), Shelf[tuple[str, str]](), []
     for bundle in bundles:
         starts.append(len(chunks))
@@ -182,8 +184,8 @@ def _too_few(listing: Listing, only: Document | None, skipped: list[Skipped]) ->
     left_out = f" Skipped: {describe_skipped(skipped)}" if skipped else ""
     if only:
         return UserError(
-            f"{listing.root} holds only one document, {only.name}. Training and test questions must "
-            f"come from different documents: add more, or split this one into a file a chapter.{left_out}"
+            f"{listing.root} holds only one document, {only.name}, and it is too short to give both "
+            f"training and test questions. Add more documents.{left_out}"
         )
     if skipped:
         return UserError(f"No document could be read in {listing.root}.{left_out}")
