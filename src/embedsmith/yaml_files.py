@@ -62,13 +62,16 @@ def _check_structure(events: Iterable[Any]) -> None:
             anchor, start = opened.pop()
             sizes[anchor] = count - start
         elif isinstance(event, yaml.ScalarEvent) and not event.style and _OCTAL.fullmatch(event.value):
-            raise yaml.MarkedYAMLError(
-                problem=f"{event.value} would be read as an octal number", problem_mark=event.start_mark
-            )
+            raise _refusal(f"{event.value} would be read as an octal number", event)
         count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(opened) > MAX_NESTING or count > MAX_VALUES:
-            problem = f"with its aliases, it has over {MAX_VALUES:,} values or nests over {MAX_NESTING} deep"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        if len(opened) > MAX_NESTING:
+            raise _refusal(f"it nests more than {MAX_NESTING} deep", event)
+        if count > MAX_VALUES:
+            raise _refusal(f"with its aliases, it has more than {MAX_VALUES:,} values", event)
+
+
+def _refusal(problem: str, event: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
 
 
 def check_references(values: Mapping[str, Any], path: Path) -> None:

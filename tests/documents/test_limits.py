@@ -51,7 +51,7 @@ def test_xml_entities_cannot_multiply(read):
 def test_a_parser_is_stopped_when_its_time_is_up(read, monkeypatch, tmp_path, name, content):
     with monkeypatch.context() as patch:
         patch.setattr(guard, "SECONDS", 0.3)
-        patch.setattr(guard, "SECONDS_PER_MB", {"rst": 0, "html": 0})
+        patch.setattr(guard, "SECONDS_PER_MB", 0)
         assert "not read within" in read({name: content})[1][name]
     (tmp_path / name).unlink()
     assert read({"a.md": "Good text."})[0]["a.md"].text == "Good text."

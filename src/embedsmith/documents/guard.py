@@ -18,9 +18,8 @@ from typing import IO, Any, TypeVar
 from embedsmith.documents.document import Damaged, Unreadable
 
 SECONDS = 10
-# Many times what a sound file takes. The other formats are compressed, or have a slow parser.
-SECONDS_PER_MB = {"text": 10, "markdown": 10, "html": 10}
-SECONDS_PER_MB_OTHERWISE = 100
+SECONDS_PER_MB = 10  # several times what a sound file takes
+SLOW_KINDS = {"pdf": 10, "rst": 10}  # one is compressed, and the other has a slow parser
 MEMORY_BYTES = 2 << 30
 MEMORY_PER_BYTE = 100
 
@@ -31,7 +30,7 @@ _one_at_a_time = threading.Lock()
 
 def guarded(parse: Callable[..., T], *arguments: Any, kind: str, size: int) -> T:
     """`parse(*arguments)`, with allowances that grow with the `size` in bytes of what it reads."""
-    seconds = SECONDS + SECONDS_PER_MB.get(kind, SECONDS_PER_MB_OTHERWISE) * size / (1 << 20)
+    seconds = SECONDS + SECONDS_PER_MB * SLOW_KINDS.get(kind, 1) * size / (1 << 20)
     memory = MEMORY_BYTES + MEMORY_PER_BYTE * size
     with _one_at_a_time:
         if _child(os.getpid()).poll() is not None:

@@ -13,22 +13,24 @@ from embedsmith.documents.document import Block, Unreadable
 from embedsmith.documents.folder import most_unpacked
 from embedsmith.documents.html import read_markup, read_page
 
+KINDS = ("docx", "pptx", "epub")
+
 _SELF_CLOSED = re.compile(rb"<(?:title|script|style|a)\b[^<>]*/>")
 
 
-def _archive(data: bytes) -> zipfile.ZipFile:
+def unpacked_size(data: bytes) -> int:
+    """Refuses an archive that must not be given to the readers below."""
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise Unreadable("protected by a password, or in the old Office format: save a plain copy")
-    archive = zipfile.ZipFile(io.BytesIO(data))
-    if sum(member.file_size for member in archive.infolist()) > (limit := most_unpacked(len(data))):
+    size = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(data)).infolist())
+    if size > (limit := most_unpacked(len(data))):
         raise Unreadable(f"it unpacks to more than {limit >> 20} MB: split it")
-    return archive
+    return size
 
 
 def read_docx(data: bytes) -> tuple[str, list[Block]]:
     import mammoth
 
-    _archive(data)
     levels = [f"p[style-name='heading {level}'] => h{level + 1}:fresh" for level in range(1, 6)]
     styles = "\n".join(["p[style-name='Title'] => h1:fresh", *levels])
     html = mammoth.convert_to_html(io.BytesIO(data), style_map=styles, convert_image=lambda _: []).value
@@ -39,7 +41,6 @@ def read_pptx(data: bytes) -> tuple[str, list[Block]]:
     """Each slide is a section under its title, with the speaker's notes. The first slide names the deck."""
     from pptx import Presentation
 
-    _archive(data)
     blocks, title = [], ""
     for number, slide in enumerate(Presentation(io.BytesIO(data)).slides, 1):
         head = slide.shapes.title
@@ -74,7 +75,7 @@ def _shape_texts(shapes: Any) -> Iterator[str]:
 
 def read_epub(data: bytes) -> tuple[str, list[Block]]:
     """The pages of a book in reading order."""
-    archive = _archive(data)
+    archive = zipfile.ZipFile(io.BytesIO(data))
     if "META-INF/rights.xml" in archive.namelist():
         raise Unreadable("an EPUB under copy protection")
     container = ElementTree.fromstring(archive.read("META-INF/container.xml"))

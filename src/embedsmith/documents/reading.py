@@ -85,7 +85,10 @@ def _unpacked(path: Path) -> bytes:
 
 
 def _parsed(kind: str, data: bytes) -> tuple[str, list[Block]]:
-    return guarded(_parse, kind, data, kind=kind, size=len(data))
+    size = len(data)
+    if kind in office.KINDS:
+        size = guarded(office.unpacked_size, data, kind=kind, size=size)
+    return guarded(_parse, kind, data, kind=kind, size=size)
 
 
 def _parse(kind: str, data: bytes) -> tuple[str, list[Block]]:
