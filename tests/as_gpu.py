@@ -3,7 +3,7 @@
 Only the innermost CUDA kernels are stood in for, under their real schemas and with their argument checks.
 """
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import pairwise
 from unittest.mock import patch
 
@@ -65,4 +65,9 @@ def as_gpu():
         for module in (device, network, dense, memory):
             stack.enter_context(patch.object(module, "has_bf16", lambda _: True))
         stack.enter_context(patch.object(attention, "_has_kernel", lambda v: v.dtype == torch.bfloat16))
-        yield
+        yield "cpu"
+
+
+def gpu_or_stand_in():
+    """Gives the device to use."""
+    return nullcontext("cuda") if device.has_bf16(device.pick_device()) else as_gpu()

@@ -1,6 +1,5 @@
 """Compiled and checkpointed blocks, on a CPU that takes a GPU's paths and on a GPU if there is one."""
 
-from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -9,21 +8,25 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import tiny
-from as_gpu import as_gpu
+from as_gpu import gpu_or_stand_in
 from embedsmith.models import blocks, model
 from embedsmith.models.embedder import Embedder
 from embedsmith.train import lora
 
 
 @pytest.fixture
-def backend(monkeypatch):
+def device():
+    with gpu_or_stand_in() as name:
+        yield name
+
+
+@pytest.fixture
+def backend(device, monkeypatch):
     """Counts the graphs. They are traced and differentiated, but only on a GPU made into kernels."""
-    on_gpu = torch.cuda.is_available()
-    counter = CompileCounterWithBackend("inductor" if on_gpu else "aot_eager")
+    counter = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
     blocks._compiled.cache_clear()
-    with nullcontext() if on_gpu else as_gpu():
-        yield counter
+    yield counter
     blocks._compiled.cache_clear()
     torch.compiler.reset()
 
@@ -41,8 +44,10 @@ def vectors_and_gradient(embedder, texts):
     ("family", "changes", "checkpointed", "graphs"),
     [("llama", {"is_causal": False}, True, 1), ("modernbert", {}, False, 2)],
 )
-def test_each_kind_of_block_is_compiled_once(tiny_model, backend, family, changes, checkpointed, graphs):
-    embedder = Embedder.load(tiny_model(family, **changes), trainable=True)
+def test_each_kind_of_block_is_compiled_once(
+    tiny_model, device, backend, family, changes, checkpointed, graphs
+):
+    embedder = Embedder.load(tiny_model(family, **changes), device, trainable=True)
     packs = [tiny.texts(count, seed=count, longest=9 * count) for count in (5, 3, 9)]
     expected = [vectors_and_gradient(embedder, texts) for texts in packs]
     if checkpointed:
@@ -58,14 +63,14 @@ def test_each_kind_of_block_is_compiled_once(tiny_model, backend, family, change
 
 
 def test_a_long_encoding_job_compiles_and_goes_on_without_a_compiler(
-    tiny_embedder, backend, monkeypatch, caplog
+    tiny_embedder, device, backend, monkeypatch, caplog
 ):
     def absent(*_, **__):
         raise RuntimeError("Failed to find C compiler")
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=absent))
     monkeypatch.setattr(blocks, "_FLOPS_THAT_REPAY_COMPILING", 1)
-    embedder, texts = Embedder.load(tiny_embedder), tiny.texts(9)
+    embedder, texts = Embedder.load(tiny_embedder, device), tiny.texts(9)
     expected = embedder.encode_passages(texts)
     assert "compile" not in caplog.text
     monkeypatch.setattr(model, "_TEXTS_TOKENIZED_AT_ONCE", 2)
@@ -74,8 +79,8 @@ def test_a_long_encoding_job_compiles_and_goes_on_without_a_compiler(
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])
-def test_frozen_weights_in_bf16_change_nothing(tiny_model, backend, family):
-    embedder, texts = Embedder.load(tiny_model(family), trainable=True), tiny.texts(5)
+def test_frozen_weights_in_bf16_change_nothing(tiny_model, device, family):
+    embedder, texts = Embedder.load(tiny_model(family), device, trainable=True), tiny.texts(5)
     lora.add_adapter(embedder, dim=4, alpha=16)
     expected = vectors_and_gradient(embedder, texts)
     lora.round_frozen(embedder.network)

@@ -1,12 +1,11 @@
 import itertools
 import logging
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 
-from as_gpu import as_gpu
+from as_gpu import gpu_or_stand_in
 from embedsmith import progress
 from embedsmith.errors import UserError
 from embedsmith.search import dense
@@ -59,8 +58,8 @@ def test_screening_in_fp16_finds_what_fp32_does(case, small_blocks, monkeypatch)
     kinds, multiply = set(), torch.mm
     monkeypatch.setattr(torch, "mm", lambda a, b, **rest: kinds.add(a.dtype) or multiply(a, b, **rest))
 
-    with nullcontext() if torch.cuda.is_available() else as_gpu():
-        scores, rows = dense.top_k(queries, passages, 5, ceilings=ceilings)
+    with gpu_or_stand_in() as device:
+        scores, rows = dense.top_k(queries, passages, 5, device, ceilings=ceilings)
 
     np.testing.assert_allclose(scores, scores.clip(least, most), atol=2e-5, rtol=1e-6)
     np.testing.assert_allclose(scores, np.take_along_axis(exact, rows, 1), atol=2e-5, rtol=1e-6)

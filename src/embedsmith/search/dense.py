@@ -65,7 +65,7 @@ def top_k(
             for screen in (large and k <= _MOST_SCREENED and has_bf16(target), False):
                 asked = _loaded(queries[chosen], target)
                 limits = None if ceilings is None else torch.tensor(ceilings[chosen][:, None]).to(asked)
-                blocks = ahead(load, parts, depth=int(target.type != "cpu"))
+                blocks = ahead(load, parts, depth=int(target.type == "cuda"))
                 scores[chosen], at, unsure = _scan(asked, limits, blocks, k, height, screen, advance)
                 indices[chosen], chosen = rows[at], first + np.flatnonzero(unsure)
                 if not len(chosen):

@@ -101,7 +101,7 @@ def fit(
     """Run `steps` of `plan`; false if `stop_signal` ended it early. `after_step` is told when it does."""
     network = runner.model.network
     device = network.device
-    upcoming = ahead(plan.batches, steps, depth=int(device.type != "cpu"))
+    upcoming = ahead(plan.batches, steps, depth=int(device.type == "cuda"))
     with _noticing(stop_signal) as stopped, _explaining(runner), progress("Training", len(steps)) as advance:
         for step in steps:
             start = time.perf_counter()
