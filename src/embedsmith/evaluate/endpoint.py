@@ -5,16 +5,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
-from urllib.parse import urlsplit
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from embedsmith.addresses import is_local
-from embedsmith.errors import UserError
+from embedsmith.errors import UserError, masked_urls
 from embedsmith.formats.images import as_data_url
 from embedsmith.progress import progress
 from embedsmith.records import Collection, ImagePassage, Role, text_of
-from embedsmith.settings import Settings
+from embedsmith.settings import Settings, Url, split_endpoint
 
 if TYPE_CHECKING:
     import numpy as np
@@ -32,7 +31,7 @@ _REQUESTS_AT_ONCE = 4
 class EndpointSettings(Settings):
     eval_nim: bool = False
     """Also evaluate the server at nim_url, which is sent the test set's texts."""
-    nim_url: str = "http://localhost:8000"
+    nim_url: Url = "http://localhost:8000"
     """The address of that server: ours, NIM, vLLM or any with OpenAI's protocol."""
     nim_model: str | None = None
     """The model to ask for. Default: the first that the server lists."""
@@ -60,11 +59,7 @@ class EndpointSettings(Settings):
     @field_validator("nim_url")
     @classmethod
     def _plain_address(cls, url: str) -> str:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError("must be an address such as http://localhost:8000")
-        if parts.username or parts.password or parts.query:
-            raise ValueError("must hold no key, as it is saved with the results. Use nim_api_key_env")
+        split_endpoint(url, "http://localhost:8000", "the variable that nim_api_key_env names")
         return url.rstrip("/").removesuffix("/v1")
 
 
@@ -129,7 +124,7 @@ class Endpoint:
         }
         checkpoint = results.get("finetuned") or results.get("base")
         return {
-            "nim_url": self.settings.nim_url,
+            "nim_url": masked_urls(self.settings.nim_url),
             "nim_model": self.model,
             "embedding_api_backend": self.name,
             f"{self.name}_diagnostics": diagnostics,

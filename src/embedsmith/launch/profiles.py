@@ -11,23 +11,28 @@ import sys
 import time
 from pathlib import Path
 
-from embedsmith.errors import UserError
+from embedsmith.errors import UserError, masked_urls
 from embedsmith.launch import containers, slurm
 from embedsmith.launch.env_file import FILE_VARIABLE, Profile, read_profile
 from embedsmith.launch.torchrun import run
 
 log = logging.getLogger(__name__)
 
-_KEY_SETTING = re.compile(r"[\w.-]*api[_-]key(?==|$)")
+_KEY_SETTING = re.compile(r"[\w.-]*api[_-]key(?=['\"]?[=:]|$)")
 
 
 def launch(argv: list[str], profile: str, *, detached: bool, dry_run: bool, ranks: bool) -> int:
     """Run `embedsmith *argv` under a profile of env.toml. `ranks` says whether it can use several."""
     chosen = read_profile(profile)
-    for match in filter(None, map(_KEY_SETTING.match, argv)):
+    for match in filter(None, map(_KEY_SETTING.search, argv)):
         raise UserError(
             f"A job's command is stored and shown to others, so it cannot hold {match[0].lstrip('-')}. "
             "Put the key in the environment, or in the profile's env_vars."
+        )
+    if any(masked_urls(word) != word for word in argv):
+        raise UserError(
+            "A job's command is stored and shown to others, and an address in this one seems to hold a key. "
+            "Put it in NVIDIA_API_BASE_URL, or in a config file."
         )
     if chosen.tunnel == "ssh":
         return _through_ssh(chosen, argv, detached, dry_run)

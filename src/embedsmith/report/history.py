@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from embedsmith.artifacts import STATE_DIR, Output, Summary, write_json
+from embedsmith.artifacts import STATE_DIR, Output, Summary, read_log, read_stored, write_json
 from embedsmith.layout import Layout
 from embedsmith.models.source import follow_pointers, read_json
 from embedsmith.settings import Settings, StageSettings, parse_overrides
@@ -42,7 +42,7 @@ def record_settings(stage: str, config: StageSettings) -> None:
     """Note what a stage that has just finished was given, for the report's commands."""
     if stage in _EARLIER_STAGES and (root := config.artifact_root).is_dir():
         path, record = _settings_path(root, stage), {"version": FORMAT_VERSION, "settings": given(config)}
-        if read_json(path) != record:
+        if read_stored(path, FORMAT_VERSION) != record:
             write_json(path, record)
 
 
@@ -51,7 +51,10 @@ def read_history(root: Path, finetune: Summary) -> History:
     if not finetune:
         return History()
     layout = Layout(root)
-    stored = {stage: read_json(_settings_path(root, stage)) for stage in _EARLIER_STAGES}
+    stored = {
+        stage: read_stored(_settings_path(root, stage), FORMAT_VERSION, settings=dict)
+        for stage in _EARLIER_STAGES
+    }
     settings = {stage: each["settings"] for stage, each in stored.items() if each}
 
     def folder(stage: str, key: str, default: Path) -> Path:
@@ -62,8 +65,8 @@ def read_history(root: Path, finetune: Summary) -> History:
         Output(folder("sdg", "output_dir", layout.sdg), "sdg", []).summary() or {},
         Output(folder("prep", "output_dir", layout.prep), "prep", []).summary() or {},
         finetune,
-        _rows(checkpoints / "training.jsonl"),
-        _rows(checkpoints / "validation.jsonl"),
+        read_log(checkpoints / "training.jsonl"),
+        read_log(checkpoints / "validation.jsonl"),
         read_json(follow_pointers(checkpoints / "LATEST") / "origin.json"),
         settings,
     )
@@ -80,8 +83,3 @@ def command(kind: str, stage: str, settings: Mapping[str, Any]) -> list[str]:
 
 def _settings_path(root: Path, stage: str) -> Path:
     return root / STATE_DIR / f"{stage}.settings.json"
-
-
-def _rows(path: Path) -> list[dict[str, Any]]:
-    lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
-    return [json.loads(line) for line in lines if line.endswith(b"\n")]  # a kill can leave half a line

@@ -14,6 +14,7 @@ from embedsmith.artifacts import atomic
 from embedsmith.errors import UserError
 from embedsmith.records import text_of
 from embedsmith.search.lexical import Bm25, terms
+from embedsmith.search.shards import dropped_if_damaged, read_array
 from embedsmith.search.windows import whole
 
 log = logging.getLogger(__name__)
@@ -48,11 +49,9 @@ def _cached(texts: Sequence[str], folder: Path) -> Bm25:
         hasher.update(text_of(text).encode() + b"\xff")  # a byte that UTF-8 never has
     path = folder / f"bm25-{_FORMAT}-{hasher.hexdigest()}.npz"
     if path.is_file():
-        try:
-            with path.open("rb") as file, np.load(file) as arrays:
-                return Bm25.from_arrays(arrays)
-        except (zipfile.BadZipFile, NotImplementedError, ValueError, KeyError, EOFError, OSError):
-            log.warning("%s is damaged; the index is built again.", path)
+        with dropped_if_damaged(path), zipfile.ZipFile(path) as file:
+            names = [name.removesuffix(".npy") for name in file.namelist()]
+            return Bm25.from_arrays({name: read_array(file, name) for name in names})
     log.info("Indexing the words of %s passages", f"{len(texts):,}")
     index = Bm25(terms(texts))
     with suppress(OSError, UserError), atomic(path) as partial:  # a read-only folder can still be searched
