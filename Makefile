@@ -17,14 +17,15 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The manual's commands and the readers, on the oldest versions that pyproject.toml allows and with no extra.
-OLDEST := .venv/oldest
-oldest: install
-	$(BIN)/python -m pip install -q uv
-	$(BIN)/uv venv -q --clear --python $(BIN)/python $(OLDEST)
-	$(BIN)/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e .
-	$(BIN)/uv pip install -q --python $(OLDEST) pytest hypothesis
-	$(OLDEST)/bin/pytest -q tests/docs tests/documents/test_reading.py tests/search
+# The manual's commands, and tests that reach the other libraries, on the oldest versions that pyproject.toml allows.
+OLDEST := build/oldest
+oldest:
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/python -m pip install -q uv
+	$(OLDEST)/bin/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e .
+	$(OLDEST)/bin/uv pip install -q --python $(OLDEST) pytest hypothesis
+	$(OLDEST)/bin/pytest -q tests/docs tests/documents/test_reading.py tests/formats/test_tables.py \
+		tests/prepare/test_negatives.py tests/models/test_engine.py tests/train/test_runs.py tests/serve/test_load.py
 
 # Checks and times the GPU paths offline, with the Python that the machine already has.
 # PARTS picks some of the timings, as in PARTS="mining memory"; PARTS=--tiny needs no GPU.

@@ -1,6 +1,6 @@
 # A small model learns a larger one's vectors and rankings, with AutoModel's losses:
 #   embedsmith train examples/distillation.yaml --dataset.data_dir_list pairs.jsonl
-# Without labelled pairs, use `embedsmith run DOCS -o OUT teacher_model=NAME`: see docs/distillation.md.
+# Without labelled pairs, use `embedsmith run DOCS -o OUT teacher_model=NAME`: see docs/training.md.
 recipe: EmbeddingDistillRecipe
 
 model:

@@ -4,9 +4,9 @@ import pytest
 
 import tiny
 
-os.environ.setdefault(
-    "OMP_NUM_THREADS", "1"
-)  # tiny models gain nothing from threads, and tests run side by side
+# Tiny models gain nothing from threads, and tests run side by side.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import onnxruntime before embedsmith does
 
 
 @pytest.fixture(scope="session")
