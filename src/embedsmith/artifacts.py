@@ -219,7 +219,7 @@ class Output:
             def begin() -> None:
                 self.check_writable()
                 stack.enter_context(exclusive(self.folder, self.stage))
-                stack.callback(lambda: "next" in self._manifest() or remove(scratch))
+                stack.callback(lambda: None if "next" in self._manifest() else remove(scratch))
                 remove(scratch)
                 scratch.mkdir()
 

@@ -140,8 +140,8 @@ class Recipe:
         with ExitStack() as stack:
             if len(configs) > 1:
                 distributed.on_first_rank(partial(_prepare_run, configs, stack))
-            elif configs.keys() <= {"sdg", "prep", "finetune"}:
-                distributed.on_first_rank(partial(_keep_runs_out, *configs.values(), stack))
+            elif configs.keys() & {"sdg", "prep", "finetune"}:
+                distributed.on_first_rank(partial(_keep_runs_out, next(iter(configs.values())), stack))
             for stage, config in configs.items():
                 function: Callable[..., Summary] = getattr(_module(stage), STAGES[stage][2])
                 if stage == "finetune" and "export" in configs and configs["export"].enabled:

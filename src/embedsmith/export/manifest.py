@@ -49,7 +49,7 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> Self:
         settle(folder)
-        values = read_stored(folder / FILE, VERSION) or {}
+        values: Any = read_stored(folder / FILE, VERSION) or {}
         try:
             del values["version"]
             variants = {name: Variant(**each) for name, each in values["variants"].items()}

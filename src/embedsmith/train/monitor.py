@@ -3,6 +3,8 @@
 import io
 import logging
 import math
+import signal
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -77,9 +79,18 @@ class Monitor:
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._unpruned = self._writes
+        self._interrupted = False
+        alone = distributed.size() == 1 and threading.current_thread() is threading.main_thread()
+        if (
+            alone
+            and config.save_checkpoints
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        ):
+            signal.signal(signal.SIGINT, self._interrupt)
 
     def __call__(self, step: int, metrics: Metrics, stopping: bool) -> None:
-        config, epoch = self._config, self._plan.epoch(step)
+        config, epoch, interrupted = self._config, self._plan.epoch(step), self._interrupted
+        stopping = stopping or (interrupted and step != self._last)
 
         def due(every: int | None) -> bool:
             return bool(every and (step + 1) % every == 0)
@@ -115,8 +126,17 @@ class Monitor:
                 self._writing = self._writer.submit(self._checkpoints.save, *job)
             if not config.async_checkpoints:
                 distributed.on_first_rank(self._wait)
+        if interrupted:
+            raise KeyboardInterrupt
+
+    def _interrupt(self, *_: object) -> None:
+        """The first Ctrl-C lets the step end and be saved. A second one stops at once."""
+        self._interrupted = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def close(self) -> None:
+        if signal.getsignal(signal.SIGINT) == self._interrupt:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             self._wait()
             saved = self._checkpoints.saved() if self._unpruned else []
@@ -126,6 +146,8 @@ class Monitor:
             self._writer.shutdown()
             if self._remote:
                 self._remote.finish()
+        if self._interrupted:
+            raise KeyboardInterrupt
 
     def _prune(self, good_step: int) -> None:
         self._wait()
