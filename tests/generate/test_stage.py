@@ -86,6 +86,13 @@ def test_a_second_run_is_reused_without_heavy_imports_and_a_change_is_noticed(jo
     assert job.run(**settings)["chunks"] == first["chunks"] + 1
 
 
+def test_one_long_document_is_enough(job):
+    for path in job.docs.iterdir():
+        path.unlink()
+    job.add("tides", sections=15)
+    assert job.run(num_cutouts=50)["documents"] == 1
+
+
 def test_too_small_a_corpus_is_named_before_any_call(job):
     with ScriptedLLM() as server:
         (job.docs / "bread.md").unlink()
