@@ -167,7 +167,7 @@ def _read(config: SdgConfig, listing: Listing) -> _Corpus:
             chunks.append((segment.chunk.title, segment.chunk.body))
     if "base_model" not in config.model_fields_set:
         require_english(Lazy(lambda chunk: chunk[1], chunks))
-    log.info("%d documents gave %d chunks", len(documents), len(chunks))
+    log.info("%d document%s gave %d chunks", len(documents), "s" * (len(documents) != 1), len(chunks))
     summary = {
         "files": len(listing.sources) + len(listing.skipped),
         "skipped": len(skipped),
