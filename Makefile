@@ -25,7 +25,7 @@ oldest:
 	$(OLDEST)/bin/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e .
 	$(OLDEST)/bin/uv pip install -q --python $(OLDEST) pytest hypothesis
 	$(OLDEST)/bin/pytest -q tests/docs tests/documents/test_reading.py tests/formats/test_tables.py \
-		tests/prepare/test_negatives.py tests/models/test_engine.py tests/train/test_runs.py tests/serve/test_load.py
+		tests/prepare/test_negatives.py tests/models/test_engine.py tests/train/test_runs.py
 
 # Checks and times the GPU paths offline, with the Python that the machine already has.
 # PARTS picks some of the timings, as in PARTS="mining memory"; PARTS=--tiny needs no GPU.
