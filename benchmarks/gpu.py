@@ -203,7 +203,6 @@ def memory(bench: Bench) -> Iterator[Row]:
     phase = by_passage(
         Examples(training_set(groups_of(bench.texts, 2 * size)), model.tokenizer),
         range(2 * size),
-        model.encode_passages,
         epochs=1,
         passages_per_batch=size,
         negatives_per_batch=None,

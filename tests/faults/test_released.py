@@ -1,4 +1,4 @@
-"""What 0.1.0 stored opens whole, and what a later version stores is refused in clear words."""
+"""What each release stored opens whole, and what a later version stores is refused in clear words."""
 
 import json
 import re
@@ -28,10 +28,15 @@ TRAIN = "train train.yaml --device cpu"
 EVAL = "embed eval -o run eval_compact=false k_values=[1,3]"
 
 
+@pytest.fixture(params=[path.parent.name for path in sorted(released.SAMPLES.glob("*/expected.json"))])
+def release(request):
+    return request.param
+
+
 @pytest.fixture(autouse=True)
-def expected(tmp_path, monkeypatch):
+def expected(release, tmp_path, monkeypatch):
     """Work among the samples as a later version, which can reach no LLM."""
-    values = released.unpack("0.1.0", tmp_path / "samples")
+    values = released.unpack(release, tmp_path / "samples")
     monkeypatch.chdir(tmp_path / "samples")
     for module in (artifacts, stage):
         monkeypatch.setattr(module, "__version__", "9.0.0")
@@ -58,7 +63,7 @@ def test_models_give_the_same_vectors(expected, name, version):
     np.testing.assert_allclose(found, expected["vectors"][name], atol=1e-5)
 
 
-def test_a_run_is_searched_and_evaluated_as_before(expected):
+def test_a_run_is_searched_and_evaluated_as_before(expected, release):
     hits = Search("run", device="cpu").hits(QUESTION, 3)
     assert {name: [hit.id for hit in found] for name, found in hits.items()} == expected["hits"]
     before = load("run/eval_results.json")
@@ -68,7 +73,7 @@ def test_a_run_is_searched_and_evaluated_as_before(expected):
     assert before.keys() <= after.keys() and before["_metadata"].keys() <= after["_metadata"].keys()
     history = read_history(Path("run"), load("run/.embedsmith/finetune.json")["summary"])
     assert history.settings["finetune"]["max_steps"] == len(history.training) == 2
-    assert history.sdg["origin"] == "llm" and history.prep and history.origin["embedsmith"] == "0.1.0"
+    assert history.sdg["origin"] == "llm" and history.prep and history.origin["embedsmith"] == release
 
 
 @pytest.mark.parametrize(("name", "version"), [("run", 1), ("towers", 2)])
@@ -120,12 +125,12 @@ def test_a_bundle_is_read_and_resumed():
     assert run("data normalize --data-dir-list pairs.jsonl -o bundle --resume") == 0
 
 
-def test_interrupted_training_goes_on(capsys):
+def test_interrupted_training_goes_on(capsys, release):
     before = steps("trained")
     assert run(f"{TRAIN} --optimizer.lr 0.01") == 2
     assert "(learning_rate was 0.001)" in capsys.readouterr().err
     assert run(TRAIN) == 0
-    assert "written by embedsmith 0.1.0" in capsys.readouterr().err
+    assert f"written by embedsmith {release}" in capsys.readouterr().err
     assert (len(before), steps("trained")[:2], len(steps("trained"))) == (2, before, 4)
     assert run(TRAIN) == 0 and "nothing is left to train" in capsys.readouterr().err
 

@@ -57,6 +57,10 @@ def seed_weights(folder):
         manifest = json.loads(path.read_bytes())
         manifest["files"] = {name: [digest(Path(folder, name))] for name in manifest["files"]}
         path.write_text(json.dumps(manifest, indent=2) + "\n")
+    for path in Path(folder).rglob("progress.json"):
+        progress = json.loads(path.read_bytes())
+        progress["digests"] = {name: digest(path.parent / name) for name in progress["digests"]}
+        path.write_text(json.dumps(progress, indent=2) + "\n")
 
 
 def make_base():

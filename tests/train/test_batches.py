@@ -4,7 +4,6 @@ import random
 import threading
 from collections import Counter
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -165,11 +164,10 @@ def test_each_epoch_has_the_planned_steps_and_every_pair(planned, seed):
     assert epochs(1) == [first, second]
 
 
-def test_batches_gather_similar_passages(planned, monkeypatch):
-    topics = np.eye(4, dtype=np.float32)[np.arange(48) % 4]
-    monkeypatch.setattr(VectorCache, "encode", lambda *_: topics)
+def test_batches_gather_similar_passages(planned):
     data = TrainingSet(
-        {str(n): f"{n % 4}-{n}" for n in range(48)}, [Question("", f"q{n}", [str(n)]) for n in range(48)]
+        {str(n): f"{n % 4} {n + 100}" for n in range(48)},
+        [Question("", f"q{n}", [str(n)]) for n in range(48)],
     )
     model, plan = planned(data, passages_per_batch=12)
     for step in range(len(plan)):

@@ -17,7 +17,6 @@ from embedsmith.train.data import as_collection, hold_out
 
 
 def test_windows_cover_every_passage_in_batches_of_one_topic_whatever_the_order(monkeypatch):
-    monkeypatch.setattr(by_passage, "_MOST_EMBEDDED", 10)
     monkeypatch.setattr(by_passage, "_WINDOW", 240)
     monkeypatch.setattr(by_passage, "_batch", lambda examples, units, *_: [key for key, _ in units])
     topics = list(tiny.TOPICS) * 80
@@ -25,7 +24,7 @@ def test_windows_cover_every_passage_in_batches_of_one_topic_whatever_the_order(
     questions = [Question(key, "what?", [key]) for key in passages]
     examples = SimpleNamespace(data=TrainingSet(passages, questions), questions=questions)
     sizes = {"passages_per_batch": 12, "negatives_per_batch": 0}
-    phase = by_passage.by_passage(examples, range(480), None, epochs=2, temperature=1, seed=0, **sizes)
+    phase = by_passage.by_passage(examples, range(480), epochs=2, temperature=1, seed=0, **sizes)
     batches = [step() for step in phase.make_epoch(0)]
     assert len(batches) == phase.steps_per_epoch
     assert sorted(key for batch in batches for key in batch) == sorted(passages)

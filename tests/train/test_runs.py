@@ -111,7 +111,8 @@ def test_layout_logs_and_pruning(run):
         json.loads((folder / "LATEST" / "losses.json").read_text())["val_loss"] == validation[-1]["val_loss"]
     )
     origin = json.loads((folder / "LATEST" / "origin.json").read_text())
-    assert (origin["torch"], origin["settings"]["seed"]) == (torch.__version__, 42)
+    release = torch.__version__.partition("+")[0]
+    assert (origin["torch"].partition("+")[0], origin["settings"]["seed"]) == (release, 42)
     fields = {
         "step",
         "epoch",

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from embedsmith.progress import progress
-from embedsmith.search.compact import unit
 from embedsmith.search.dense import top_k
 from embedsmith.search.maxsim import maxsim
 
@@ -85,11 +84,6 @@ def scores(query: np.ndarray, passages: np.ndarray) -> np.ndarray:
     if passages.ndim == 2:
         return passages @ query
     return np.array([(tokens @ query.T).max(0).sum() for tokens in passages], np.float32)
-
-
-def as_single(vectors: np.ndarray) -> np.ndarray:
-    """One vector for each text, good enough to tell which texts are alike."""
-    return vectors if vectors.ndim == 2 else unit(np.stack([tokens.mean(0) for tokens in vectors]))
 
 
 def _blocks(texts: np.ndarray, tokens: int, most: float = math.inf) -> Iterator[slice]:

@@ -82,6 +82,7 @@ class Phase:
     epochs: int
     steps_per_epoch: int
     make_epoch: Callable[[int], list[Step]]
+    haste: float = 1  # multiplies the default learning rate
 
 
 class Plan:

@@ -11,17 +11,15 @@ import torch
 
 from embedsmith.documents.repeats import words_of
 from embedsmith.lazy import pick
-from embedsmith.records import column, text_of, texts_of
-from embedsmith.search.late import as_single
+from embedsmith.records import column, text_of
 from embedsmith.train.batch import Batch, Phase, Step, all_pairs
 from embedsmith.train.examples import Examples
 
 _CLUSTER = 12
 _QUESTIONS_AT_ONCE = 16  # a passage with more comes round again in the same epoch
-_EXACT_NEIGHBOURS = 4096
-_MOST_EMBEDDED = 50_000  # more would hold up the first step, so they are clustered by wording, as they come
-_WINDOW = 8192
+_WINDOW = 8192  # passages that are clustered together, when their turn comes
 _WORDING_CHARS = 400
+_STEPS_AT_PLAIN_RATE, _MOST_HASTE = 180, 2.5  # a shorter run needs larger steps to get as far
 
 _Unit = tuple[str, list[int]]  # a passage's id and some of its questions
 
@@ -29,7 +27,6 @@ _Unit = tuple[str, list[int]]  # a passage's id and some of its questions
 def by_passage(
     examples: Examples,
     rows: Sequence[int],
-    embed: Callable[[Sequence[str]], np.ndarray],
     *,
     epochs: int,
     passages_per_batch: int | None,
@@ -37,12 +34,9 @@ def by_passage(
     temperature: float,
     seed: int,
 ) -> Phase:
-    """Train on the questions `rows`. `embed` gives the base model's vectors for passage texts."""
+    """Train on the questions `rows`. Passages are clustered by wording, which costs no pass of the model."""
     asked = _questions_by_passage(examples, rows)
     keys = list(asked)
-    vectors = None
-    if len(keys) <= _MOST_EMBEDDED:
-        vectors = as_single(embed(texts_of(examples.data.passages, keys)))
     rounds: dict[int, list[int]] = defaultdict(list)
     for index, key in enumerate(keys):
         for turn in range(math.ceil(len(asked[key]) / _QUESTIONS_AT_ONCE)):
@@ -57,16 +51,7 @@ def by_passage(
         units = [(keys[index], asked[keys[index]][share]) for index in members]
         return _batch(examples, units, size + negatives, temperature, batch_seed)
 
-    def by_vectors(vectors: np.ndarray, epoch: int) -> list[Step]:
-        rng = np.random.default_rng([seed, epoch])
-        steps: list[Step] = [
-            partial(step, turn, part, int(rng.integers(2**31)))
-            for (turn, members), count in zip(rounds.items(), counts, strict=True)
-            for part in np.array_split(_neighbours_together(vectors, np.array(members), rng), count)
-        ]
-        return [steps[index] for index in rng.permutation(len(steps))]
-
-    def by_wording(epoch: int) -> list[Step]:
+    def make_epoch(epoch: int) -> list[Step]:
         rng = np.random.default_rng([seed, epoch])
         windows: list[tuple[int, list[np.ndarray]]] = []
         for (turn, members), count in zip(rounds.items(), counts, strict=True):
@@ -89,15 +74,14 @@ def by_passage(
             for part in range(len(windows[window][1]))
         ]
 
-    make_epoch = by_wording if vectors is None else partial(by_vectors, vectors)
     against = (
         min(size, len(keys))
         + (negatives if any(pick(column(examples.questions, "negatives"), rows)) else 0)
         - 1
     )
-    return Phase(
-        f"{len(rows):,} questions by passage, about {against} negatives each", epochs, sum(counts), make_epoch
-    )
+    haste = min(_MOST_HASTE, max(1, math.sqrt(_STEPS_AT_PLAIN_RATE / epochs / sum(counts))))
+    description = f"{len(rows):,} questions by passage, about {against} negatives each"
+    return Phase(description, epochs, sum(counts), make_epoch, haste)
 
 
 def _questions_by_passage(examples: Examples, rows: Sequence[int]) -> dict[str, list[int]]:
@@ -123,15 +107,6 @@ def _wording(examples: Examples, units: list[_Unit]) -> Callable[[int], np.ndarr
     matrix = TfidfTransformer(sublinear_tf=True).fit_transform(counter.transform(texts))
     by_word = matrix.T.tocsr()
     return lambda centre: (matrix[centre] @ by_word).toarray()[0]
-
-
-def _neighbours_together(vectors: np.ndarray, members: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    if len(members) > _EXACT_NEIGHBOURS:  # halving along random directions keeps the time near linear
-        one, other = vectors[rng.choice(members, 2, replace=False)]
-        halves = np.array_split(members[np.argsort(vectors[members] @ (one - other), kind="stable")], 2)
-        return np.concatenate([_neighbours_together(vectors, half, rng) for half in halves])
-    points = torch.from_numpy(np.array(vectors[members]))
-    return members[_clusters(lambda centre: (points @ points[centre]).numpy(), len(members), rng)]
 
 
 def _clusters(closeness: Callable[[int], np.ndarray], count: int, rng: np.random.Generator) -> np.ndarray:

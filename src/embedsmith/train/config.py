@@ -89,7 +89,8 @@ class TrainConfig(DistillSettings, StageSettings, LoadSettings, SpecSettings, Pa
     drop_last: bool = False
     """Leave out the groups that do not fill a local batch on every rank."""
     temperature: PositiveFloat | None = None
-    """Divides the scores in the loss. Default: 1/30 by passage, 0.02 in groups, 1 for rerankers."""
+    """Divides the scores in the loss. Default: by passage, half the spread of the model's cosines, from 0.02
+    to 0.0625; 0.02 in groups; 1 for rerankers."""
     matryoshka_dims: list[PositiveInt] | None = None
     """Also train each vector's first dimensions, at these sizes, to work alone, as in [256,128,64]."""
 
@@ -98,7 +99,7 @@ class TrainConfig(DistillSettings, StageSettings, LoadSettings, SpecSettings, Pa
     max_steps: PositiveInt | None = None
     """Stop after this many steps."""
     learning_rate: PositiveFloat | None = None
-    """The peak learning rate. Default: chosen from the model's width and the kind of batch."""
+    """The peak learning rate. Default: by the model's width, the kind of batch and the run's length."""
     embedding_lr_factor: PositiveFloat | None = None
     """The word embeddings' learning rate over the others'. Default: for a small embedder 20, or 60 with
     cut-out queries; 1 in groups and for other models."""

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 
+import numpy as np
+
 from embedsmith import distributed
 from embedsmith.errors import UserError
 from embedsmith.lazy import Keyed, pick
@@ -23,6 +25,8 @@ from embedsmith.train.optimizer import Schedule
 
 _LONGEST_BY_DEFAULT = 512
 _SMALL_WIDTH = 768
+_PLAIN_TEMPERATURE, _TEMPERATURES = 1 / 30, (0.02, 0.0625)
+_PROBES, _FEWEST_PROBES = 64, 16
 
 
 def training_plan(
@@ -40,48 +44,71 @@ def training_plan(
             "pooling=colbert needs labelled questions, and cannot keep an index. "
             "Set train_data_path, or name an LLM with qa_generation_model."
         )
-    phases = [_with_labels(config, examples, labelled, model, tokens, cache)] if labelled else []
-    if cutouts and isinstance(model, Embedder) and not model.spec.by_token:
-        phases.insert(0, _with_teacher(config, examples, cutouts, model, cache))
-    return Plan(*phases)
+    if not isinstance(model, Embedder):
+        return Plan(*([_with_labels(config, examples, labelled, model, tokens)] if labelled else []))
+    # An index to keep is embedded before the layer is added; a temperature is measured after.
+    last = [_with_index(config, examples, labelled, model, cache)] if labelled and config.keep_index else []
+    taught = cutouts and not model.spec.by_token
+    first = [_with_teacher(config, examples, cutouts, model, cache)] if taught else []
+    if labelled and not config.keep_index:
+        last = [_with_labels(config, examples, labelled, model, tokens)]
+    return Plan(*first, *last)
 
 
 def _with_labels(
-    config: TrainConfig,
-    examples: Examples,
-    rows: list[int],
-    model: TextModel,
-    tokens: int,
-    cache: VectorCache,
+    config: TrainConfig, examples: Examples, rows: list[int], model: TextModel, tokens: int
 ) -> Phase:
-    epochs = config.num_epochs or (3 if config.kind == "embedder" else 1)
     if not isinstance(model, Embedder) or config.grouped:
-        return by_group(
-            examples, rows, grouping_of(config, model, len(rows), tokens), epochs=epochs, seed=config.seed
-        )
-    if config.keep_index:
-        keys = asked_first(examples.data, rows, config.seed)
-        vectors = cache.encode(model, texts_of(examples.data.passages, keys), "passage")
-        return by_index(
-            examples,
-            rows,
-            labelled_ranking(examples, rows, keys, vectors, model.network.device),
-            f"{len(rows):,} questions, each ranking the base model's passage vectors",
-            scale=1 / _temperature(config, model),
-            queries_per_step=max(16, min(128, len(rows) // 20)),
-            epochs=epochs,
-            seed=config.seed,
-        )
+        grouping = grouping_of(config, model, len(rows), tokens)
+        return by_group(examples, rows, grouping, epochs=_epochs(config), seed=config.seed)
+    if config.temperature or model.spec.by_token or not model.spec.l2_normalize:
+        temperature = _temperature(config, model)
+    else:
+        temperature = distributed.on_first_rank(lambda: _measured_temperature(examples, rows, model))
     return by_passage(
         examples,
         rows,
-        lambda texts: cache.encode(model, texts, "passage"),
-        epochs=epochs,
+        epochs=_epochs(config),
         passages_per_batch=config.passages_per_batch,
         negatives_per_batch=config.negatives_per_batch,
-        temperature=_temperature(config, model),
+        temperature=temperature,
         seed=config.seed,
     )
+
+
+def _measured_temperature(examples: Examples, rows: list[int], model: Embedder) -> float:
+    """In step with the spread of the model's cosines, which differs fivefold among models.
+
+    Questions spread among themselves as they do against passages, and cost far less to embed.
+    """
+    texts = column(examples.questions, "text")
+    sample = list(dict.fromkeys(texts[rows[int(at)]] for at in np.linspace(0, len(rows) - 1, _PROBES)))
+    if len(sample) < _FEWEST_PROBES:
+        return _PLAIN_TEMPERATURE
+    vectors = model.encode_queries(sample)
+    spread = (vectors @ vectors.T)[np.triu_indices(len(sample), 1)].std()
+    return round(float(np.clip(spread / head.SHARPNESS, *_TEMPERATURES)), 3)
+
+
+def _with_index(
+    config: TrainConfig, examples: Examples, rows: list[int], model: Embedder, cache: VectorCache
+) -> Phase:
+    keys = asked_first(examples.data, rows, config.seed)
+    vectors = cache.encode(model, texts_of(examples.data.passages, keys), "passage")
+    return by_index(
+        examples,
+        rows,
+        labelled_ranking(examples, rows, keys, vectors, model.network.device),
+        f"{len(rows):,} questions, each ranking the base model's passage vectors",
+        scale=1 / _temperature(config, model),
+        queries_per_step=max(16, min(128, len(rows) // 20)),
+        epochs=_epochs(config),
+        seed=config.seed,
+    )
+
+
+def _epochs(config: TrainConfig) -> int:
+    return config.num_epochs or (3 if config.kind == "embedder" else 1)
 
 
 def _with_teacher(
@@ -141,7 +168,8 @@ def schedule(config: TrainConfig, model: TextModel, plan: Plan, steps: int) -> C
     lengths = [phase.epochs * phase.steps_per_epoch for phase in plan.phases]
     starts = [0] if config.lr_decay_steps else [at for at in accumulate(lengths, initial=0) if at < steps]
     parts = [
-        _one_schedule(config, model, end - at) for at, end in zip(starts, [*starts[1:], steps], strict=True)
+        _one_schedule(config, model, end - at, phase.haste)
+        for at, end, phase in zip(starts, [*starts[1:], steps], plan.phases, strict=False)
     ]
 
     def rate(step: int) -> float:
@@ -151,9 +179,9 @@ def schedule(config: TrainConfig, model: TextModel, plan: Plan, steps: int) -> C
     return rate
 
 
-def _one_schedule(config: TrainConfig, model: TextModel, steps: int) -> Schedule:
+def _one_schedule(config: TrainConfig, model: TextModel, steps: int, haste: float) -> Schedule:
     # Wider models want proportionally smaller steps, and adapters larger ones.
-    rate = 6e-5 if config.kind == "embedder" and not config.grouped else 3e-5
+    rate = 6e-5 * haste if config.kind == "embedder" and not config.grouped else 3e-5
     peak = config.learning_rate or rate * min(1, 384 / model.network.width) * (5 if config.lora_dim else 1)
     warmup = min(1000, steps // 10) if config.lr_warmup_steps is None else config.lr_warmup_steps
     return Schedule(
@@ -212,4 +240,4 @@ def _temperature(config: TrainConfig, model: TextModel) -> float:
         return config.temperature or 0.3
     if not model.spec.l2_normalize:
         return config.temperature or 1.0
-    return config.temperature or (0.02 if config.grouped else 1 / 30)
+    return config.temperature or (0.02 if config.grouped else _PLAIN_TEMPERATURE)
