@@ -4,6 +4,8 @@ import json
 import os
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import retrieval_files as files
@@ -142,3 +144,10 @@ def test_parquet_may_not_unpack_without_bound(tmp_path, monkeypatch, repeated):
     texts = ["a" * 20_000 + ("" if repeated else str(n)) for n in range(200)]
     with pytest.raises(UserError, match="unpacks to more than 1 MB"):
         next(tables.read_rows(files.parquet(tmp_path / "a.parquet", [{"text": text} for text in texts])))
+
+
+def test_a_column_of_categories_counts_by_its_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "_PARQUET_BYTES", (1 << 20, 1))
+    texts = [f"{n} " + "a" * 200 for n in range(2000)]
+    pq.write_table(pa.table({"text": pa.array(texts).dictionary_encode()}), tmp_path / "a.parquet")
+    assert [row.text("text") for row in tables.read_rows(tmp_path / "a.parquet")] == texts

@@ -206,8 +206,7 @@ def _parquet(path: Path) -> Iterator[Row]:
     try:
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             names = [name.strip().lower() for name in file.schema_arrow.names]
-            batches = _within_limit(file, path)
-            columns = ([column.to_pylist() for column in batch] for batch in batches)
+            columns = ([column.to_pylist() for column in batch] for batch in _within_limit(file, path))
             records = (cells for batch in columns for cells in zip(*batch, strict=True))
             for number, cells in enumerate(records, 1):
                 yield Row(f"{path}, row {number}", dict(zip(names, cells, strict=True)))
@@ -217,16 +216,18 @@ def _parquet(path: Path) -> Iterator[Row]:
         raise UserError(f"Cannot read {path} as Parquet: {error}. Export it again.") from None
 
 
-def _within_limit(file: Any, path: Path) -> Iterator[Any]:
+def _within_limit(file: Any, path: Path) -> Iterator[list[Any]]:
     """The footer tells of compression. Repeated values show their size only as they are read."""
     limit = max(_PARQUET_BYTES[0], _PARQUET_BYTES[1] * path.stat().st_size)
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     leaves = (group.column(at) for group in groups for at in range(group.num_columns))
     declared, size = sum(leaf.total_uncompressed_size + 8 * leaf.num_values for leaf in leaves), 0
     for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE, use_threads=False) if declared <= limit else ():
-        if (size := size + batch.get_total_buffer_size()) > limit:
+        # A column of pandas' categories brings all of them with each batch.
+        columns = [each.dictionary_decode() if hasattr(each, "dictionary") else each for each in batch]
+        if (size := size + sum(each.get_total_buffer_size() for each in columns)) > limit:
             break
-        yield batch
+        yield columns
     if max(declared, size) > limit:
         raise UserError(f"{path} unpacks to more than {limit >> 20:,} MB. Save it as JSONL.")
 
