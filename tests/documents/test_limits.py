@@ -1,5 +1,6 @@
 """A file that would take a parser hours or all memory costs only that file."""
 
+import functools
 import gzip
 import io
 import os
@@ -78,6 +79,13 @@ def test_a_parser_that_crashes_takes_only_its_own_process():
     with pytest.raises(Unreadable, match="damaged"):
         guard.guarded(os.abort, kind="pdf", size=0)
     assert guard.guarded(os.getppid, kind="pdf", size=0) == os.getpid()
+
+
+def test_many_cores_do_not_use_up_a_parsers_memory(monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "64")
+    monkeypatch.setattr(guard, "_child", functools.cache(guard._child.__wrapped__))
+    threads = "__import__('numpy') and __import__('psutil').Process().num_threads()"
+    assert guard.guarded(eval, threads, kind="pdf", size=0) == 1
 
 
 def test_a_giant_title_is_not_tokenized_for_each_section(backend, monkeypatch):

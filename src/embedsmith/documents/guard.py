@@ -59,7 +59,8 @@ def _child(parent: int) -> "subprocess.Popen[bytes]":
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        # numpy would claim 40 MB of the allowance for each of the machine's cores.
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
         start_new_session=True,  # so that a Ctrl-C is not taken for a damaged file
     )
     atexit.register(_stop, child)
