@@ -218,12 +218,10 @@ class TextModel:
         blocks = [slice(start, start + step) for start in range(0, len(items), step)]
         # A GPU outruns one thread, which holds Python's lock for a part of each block.
         depth = 1 if self.network.device.type == "cpu" else 2
-        for block, texts in zip(
-            blocks, ahead(lambda each: tokenize(items[each]), blocks, depth), strict=True
-        ):
-            if (
-                len(blocks) > 1
-            ):  # a long job comes in many calls; a lone request must never wait for a compiler
+        tokenized = ahead(lambda block: tokenize(items[block]), blocks, depth)
+        for block, texts in zip(blocks, tokenized, strict=True):
+            # A long job comes in many calls; a lone request must never wait for a compiler.
+            if len(blocks) > 1:
                 self._tokens_in_bulk += sum(len(text.ids) for text in texts)
                 self.network.compile_for(self._tokens_in_bulk)
             result[block] = self.results(texts, advance)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from embedsmith.errors import UserError
-from embedsmith.models.device import autocast, has_bf16, within_memory
+from embedsmith.models.device import autocast, has_bf16, pick_device, within_memory
 from embedsmith.models.lanes import ahead
 from embedsmith.progress import progress
 
@@ -49,7 +49,7 @@ def top_k(
     scores, indices = np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64)
     if not scores.size:
         return scores, indices
-    target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    target = pick_device(device)
     most_queries, height, most_passages = _CPU_SIZES if target.type == "cpu" else _GPU_SIZES
     large = 2 * queries.size * len(rows) >= _FLOPS_WORTH_SCREENING
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from embedsmith.models.device import pick_device
 from embedsmith.progress import progress
 from embedsmith.search.dense import top_k
 from embedsmith.search.maxsim import maxsim
@@ -59,7 +60,7 @@ def nearest(
     if passages.ndim == 2:
         return top_k(queries, passages, k, device, among=among, ceilings=ceilings)
     rows = np.arange(len(passages)) if among is None else np.asarray(among, np.int64)
-    target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    target = pick_device(device)
     k, passages = min(k, len(rows)), passages[rows]
     best, best_at = np.full((len(queries), k), -np.inf, np.float32), np.full((len(queries), k), -1)
     with progress("Searching", len(queries) * len(rows)) as advance:
