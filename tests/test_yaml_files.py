@@ -62,3 +62,13 @@ def test_an_unclosed_variable_stays_text(tmp_path):
     (tmp_path / "a.yaml").write_text('recipe: "${' + " " * 50_000 + '"')
     with pytest.raises(UserError, match="is not supported"):
         read_train_config(tmp_path / "a.yaml")
+
+
+def test_a_file_that_may_not_be_read_is_named(tmp_path, monkeypatch):
+    def refuse(_):
+        raise PermissionError(13, "Permission denied")
+
+    (path := tmp_path / "a.yaml").write_text("a: 1")
+    monkeypatch.setattr(type(path), "read_bytes", refuse)  # modes do not bind root
+    with pytest.raises(UserError, match=r"a\.yaml.*Permission denied"):
+        read_yaml(path)

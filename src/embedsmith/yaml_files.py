@@ -32,9 +32,8 @@ def read_yaml(path: Path, load: Callable[[BytesIO], Any] = yaml.safe_load) -> An
         raise UserError(f"There is no config file {path}. Check the path.")
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MB, the limit for YAML. Check the path.")
-    data = path.read_bytes()
     try:
-        _check_structure(yaml.parse(data, yaml.SafeLoader))
+        _check_structure(yaml.parse(data := path.read_bytes(), yaml.SafeLoader))
         return load(BytesIO(data))
     except yaml.reader.ReaderError as error:
         raise UserError(

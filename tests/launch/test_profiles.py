@@ -74,6 +74,11 @@ def test_a_key_never_enters_a_jobs_command(words):
     assert "abc123" not in str(error.value)
 
 
+@pytest.mark.parametrize("word", ["nim_api_key_env=my_api_key", "eval_data_path=tests/api-key"])
+def test_a_value_that_speaks_of_keys_is_none(word):
+    assert start("", ["embed", "eval", word], dry_run=True) == 0
+
+
 def test_a_local_profile_runs_here_or_in_the_background(tmp_path):
     profile = "env_vars = {SECRET = 'set'}\nstartup_commands = ['echo $SECRET > seen']"
     assert start(profile, ["no such command"], ranks=False) == 2

@@ -18,7 +18,7 @@ from embedsmith.launch.torchrun import run
 
 log = logging.getLogger(__name__)
 
-_KEY_SETTING = re.compile(r"[\w.-]*api[_-]key(?=['\"]?[=:]|$)")
+_KEY_SETTING = re.compile(r"(?<![\w./=-])[\w.-]*api[_-]key(?=['\"]?[=:]|$)")
 
 
 def launch(argv: list[str], profile: str, *, detached: bool, dry_run: bool, ranks: bool) -> int:
