@@ -9,7 +9,7 @@ import numpy as np
 import yaml
 
 import tiny
-from embedsmith.settings import merged
+from embedsmith.overrides import merged
 
 LLM = "nemo_automodel.components.datasets.llm"
 TEMPLATE = "Q: {query} / P: {passage}"

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from embedsmith.artifacts import digest
 from embedsmith.cli.main import main
+from embedsmith.hashing import digest
 
 _FINETUNE = "batching=passages passages_per_batch=4 max_steps=4 checkpoint_every_steps=2 keep_best=false"
 _MINE = "--model_name_or_path base --train_qa_file_path pairs.jsonl --train_file_output_path out/mined.json"

@@ -2,8 +2,9 @@ import shutil
 
 import pytest
 
-from embedsmith.artifacts import Output, exclusive
+from embedsmith.artifacts import Output
 from embedsmith.errors import UserError
+from embedsmith.storage import exclusive
 
 
 def produce(folder, inputs, files=("model/a", "notes"), overwrite=False):

@@ -1,7 +1,7 @@
 import pytest
 
 from embedsmith.errors import UserError
-from embedsmith.settings import parse_overrides, read_config
+from embedsmith.overrides import parse_overrides, read_config
 from embedsmith.train.config import TrainConfig
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from embedsmith.errors import UserError
 from embedsmith.nemo.automodel import read_train_config
-from embedsmith.settings import read_config
+from embedsmith.overrides import read_config
 from embedsmith.yaml_files import check_references, read_yaml
 
 

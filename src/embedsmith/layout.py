@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from embedsmith.artifacts import STATE_DIR
+from embedsmith.storage import STATE_DIR
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,16 @@ from types import ModuleType
 from typing import Any
 
 from embedsmith import distributed
-from embedsmith.artifacts import STATE_DIR, Summary, exclusive
+from embedsmith.artifacts import Summary
 from embedsmith.errors import UserError, did_you_mean
 from embedsmith.layout import Layout
 from embedsmith.models.source import resolve_model
 from embedsmith.models.spec import Kind
 from embedsmith.nemo import nemotron
+from embedsmith.overrides import merged, read_config
 from embedsmith.report.history import record_settings
-from embedsmith.settings import Settings, merged, read_config
+from embedsmith.settings import Settings
+from embedsmith.storage import STATE_DIR, exclusive
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ import pytest
 import faulty
 import tiny
 from embedsmith import Embedder, Search, UserError
-from embedsmith.artifacts import exclusive, writing
 from embedsmith.cli.main import main
 from embedsmith.search import vectors
 from embedsmith.search.vectors import VectorCache
+from embedsmith.storage import exclusive, writing
 from embedsmith.train import stage
 from faulty import COMMANDS, contents, files_limited_to, run, scratch
 from scripted_llm import ScriptedLLM

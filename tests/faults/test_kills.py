@@ -13,9 +13,10 @@ import pytest
 import faulty
 import tiny
 from embedsmith import Embedder, UserError
-from embedsmith.artifacts import Output, atomic, settle, write_json
+from embedsmith.artifacts import Output, settle
 from embedsmith.cli.main import main
 from embedsmith.formats.training import read_training_set
+from embedsmith.storage import atomic, write_json
 from embedsmith.train import loop
 from faulty import COMMANDS, contents, events, interrupt, restore, run, scratch
 from scripted_llm import ScriptedLLM

@@ -19,6 +19,7 @@ from embedsmith.search import words
 from embedsmith.search.vectors import VectorCache
 from embedsmith.serve.backends import locate
 from embedsmith.serve.stage import DeployConfig
+from embedsmith.storage import read_log
 from embedsmith.train import stage
 from exported import backend_of
 from faulty import contents
@@ -53,7 +54,7 @@ def load(path):
 
 
 def steps(folder):
-    return artifacts.read_log(Path(folder, "training.jsonl"))
+    return read_log(Path(folder, "training.jsonl"))
 
 
 @pytest.mark.parametrize(("name", "version"), [("run", 1), ("towers", 1), ("late", 2)])

@@ -14,7 +14,7 @@ from embedsmith.errors import UserError
 from embedsmith.nemo import key_tables
 from embedsmith.nemo.automodel import read_train_config
 from embedsmith.nemo.model_defaults import with_model_defaults
-from embedsmith.settings import parse_overrides
+from embedsmith.overrides import parse_overrides
 
 NORMALIZED = f"{automodel.LLM}.retrieval_dataset_normalized.NormalizedRetrievalDatasetConfig"
 

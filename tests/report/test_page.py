@@ -10,9 +10,9 @@ from selectolax.lexbor import LexborHTMLParser
 import tiny
 from embedsmith import embed, rerank
 from embedsmith.generate.config import SdgConfig
+from embedsmith.overrides import parse_overrides
 from embedsmith.report import history
 from embedsmith.report.charts import round_axis
-from embedsmith.settings import parse_overrides
 
 
 def page_of(root):

@@ -16,8 +16,8 @@ from transformers import AutoModel, BertConfig, PreTrainedTokenizerFast
 
 import embedsmith
 import tiny
-from embedsmith.artifacts import digest
 from embedsmith.cli.main import main
+from embedsmith.hashing import digest
 from embedsmith.search.vectors import VectorCache
 from embedsmith.train.checkpoints import Checkpoints
 from released import QUESTION, SAMPLES, write_weights

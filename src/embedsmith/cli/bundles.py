@@ -78,7 +78,7 @@ def _normalize(arguments: argparse.Namespace) -> int:
 
 
 def _configured(file: Path) -> Any:
-    from embedsmith.settings import read_config
+    from embedsmith.overrides import read_config
 
     values = read_config(file)
     for section in (values, values.get("dataloader")):

@@ -6,8 +6,8 @@ from pathlib import Path
 from embedsmith import distributed
 from embedsmith.cli import launching, show
 from embedsmith.errors import UserError
+from embedsmith.overrides import merged, parse_overrides, read_config
 from embedsmith.prepare.mine import MineConfig, mine
-from embedsmith.settings import merged, parse_overrides, read_config
 
 
 def main(words: list[str]) -> int:

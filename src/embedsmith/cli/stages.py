@@ -6,7 +6,7 @@ from pathlib import Path
 from embedsmith import distributed, pipeline
 from embedsmith.cli import launching, show
 from embedsmith.errors import UserError, did_you_mean
-from embedsmith.settings import parse_overrides
+from embedsmith.overrides import parse_overrides
 
 _ACTIONS = (*pipeline.STAGES, "run", "info")
 _RUN_HELP = """\

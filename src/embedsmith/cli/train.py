@@ -9,7 +9,7 @@ from embedsmith.cli import launching, show
 from embedsmith.errors import UserError
 from embedsmith.nemo.automodel import read_train_config
 from embedsmith.nemo.model_defaults import with_model_defaults
-from embedsmith.settings import parse_overrides
+from embedsmith.overrides import parse_overrides
 from embedsmith.train.config import TrainConfig
 from embedsmith.train.stage import train
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from embedsmith.artifacts import STATE_DIR, digest, fingerprint
 from embedsmith.documents.document import Skipped
 from embedsmith.errors import UserError, did_you_mean
 from embedsmith.formats import beir, tables
 from embedsmith.formats.hub import local_path
 from embedsmith.formats.images import image_files
+from embedsmith.hashing import digest, fingerprint
+from embedsmith.storage import STATE_DIR
 
 MAX_FILE_BYTES = 256 << 20
 

@@ -10,11 +10,12 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from embedsmith import distributed
-from embedsmith.artifacts import Output, Summary, digest, fingerprint, write_json
+from embedsmith.artifacts import Output, Summary
 from embedsmith.errors import UserError
 from embedsmith.evaluate.endpoint import Endpoint, EndpointSettings, fail_on_drift
 from embedsmith.formats.beir import collection_files, read_collection
 from embedsmith.formats.hub import local_path
+from embedsmith.hashing import digest, fingerprint
 from embedsmith.models.source import model_digest, resolve_model
 from embedsmith.records import Role
 from embedsmith.search.windows import LongDocuments
@@ -26,6 +27,7 @@ from embedsmith.settings import (
     SpecSettings,
     StageSettings,
 )
+from embedsmith.storage import write_json
 
 log = logging.getLogger(__name__)
 

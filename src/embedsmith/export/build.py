@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 from torch import nn
 
-from embedsmith.artifacts import Summary, digest, scratch_path
+from embedsmith.artifacts import Summary
 from embedsmith.errors import UserError
 from embedsmith.export import graphs, precision
 from embedsmith.export.check import TOLERANCES, Check
@@ -18,7 +18,8 @@ from embedsmith.export.engine import EngineRunner, Profile, build_engine, cuda_d
 from embedsmith.export.manifest import ENGINE_FILE, Manifest, Variant, errors, files_by_role, probe_texts
 from embedsmith.export.runtime import RUNTIME_ERRORS, OnnxRunner
 from embedsmith.export.sample import draw_sample
-from embedsmith.export.tracing import trace
+from embedsmith.export.tracing import not_exportable, trace
+from embedsmith.hashing import digest
 from embedsmith.models.embedder import Embedder, TwoTowers
 from embedsmith.models.model import TextModel
 from embedsmith.models.reranker import Reranker
@@ -28,6 +29,7 @@ from embedsmith.models.spec import Kind, ModelSpec
 from embedsmith.models.tokenizing import TextTokenizer
 from embedsmith.progress import progress
 from embedsmith.records import Role
+from embedsmith.storage import scratch_path
 
 if TYPE_CHECKING:
     from embedsmith.export.stage import ExportConfig
@@ -251,10 +253,7 @@ def try_export(name: str | Path, trust_remote_code: bool, kind: Kind, changes: d
         except RUNTIME_ERRORS as failure:
             problem = str(failure)
     if problem:
-        raise UserError(
-            f"The model {name} cannot be exported to ONNX ({problem}). Choose another model, or set "
-            "enabled=false for the export and serve it with backend=torch."
-        )
+        raise not_exportable(name, problem)
 
 
 def _keep_first_layers(model: Any) -> None:

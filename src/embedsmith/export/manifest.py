@@ -6,10 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from embedsmith.artifacts import read_stored, settle, write_json
+from embedsmith.artifacts import settle
 from embedsmith.errors import UserError
 from embedsmith.models.tokenizing import Encoded, TextTokenizer
 from embedsmith.records import Role
+from embedsmith.storage import read_stored, write_json
 
 FILE = "export.json"
 ENGINE_FILE = "tensorrt/model.plan"

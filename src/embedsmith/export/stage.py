@@ -9,8 +9,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from embedsmith.artifacts import Output, Summary, digest, settle
+from embedsmith.artifacts import Output, Summary, settle
 from embedsmith.errors import UserError
+from embedsmith.hashing import digest
 from embedsmith.models.folder import folder_kind
 from embedsmith.models.source import model_digest, resolve_model
 from embedsmith.models.spec import Kind

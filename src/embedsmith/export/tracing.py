@@ -61,10 +61,7 @@ def trace(model: TextModel, opset: int) -> ir.Model:
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0][:300]
-        raise UserError(
-            f"The model in {model.folder} cannot be exported to ONNX ({cause}). Choose another model, or set "
-            "enabled=false for the export and serve it with backend=torch."
-        ) from None
+        raise not_exportable(f"in {model.folder}", cause) from None
     assert program is not None
     traced = program.model
     for value in (*traced.graph.inputs, *traced.graph.outputs):
@@ -77,6 +74,13 @@ def trace(model: TextModel, opset: int) -> ir.Model:
     tidy(traced)
     _name_linears(traced, network)
     return traced
+
+
+def not_exportable(model: object, cause: str) -> UserError:
+    return UserError(
+        f"The model {model} cannot be exported to ONNX ({cause}). Choose another model, or set "
+        "enabled=false for the export and serve it with backend=torch."
+    )
 
 
 def _name_linears(traced: ir.Model, network: Network) -> None:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from embedsmith.artifacts import write_json
 from embedsmith.errors import UserError
 from embedsmith.formats.images import image_files, passage_from
 from embedsmith.formats.spool import PassageSpool
 from embedsmith.formats.tables import SUFFIXES, Row, as_list, read_json, read_rows, record_batches
 from embedsmith.lazy import Chain, Keyed, pick
 from embedsmith.records import ImagePassage, Instructions, text_of, texts_of
+from embedsmith.storage import write_json
 
 METADATA = "merlin_metadata.json"
 HUB_METADATA = "dataset_metadata.json"

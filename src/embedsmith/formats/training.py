@@ -6,13 +6,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from embedsmith.artifacts import digest, fingerprint
 from embedsmith.errors import UserError, did_you_mean
 from embedsmith.formats.corpora import Corpus, joined
 from embedsmith.formats.examples import Dataset, Example, ids, rejected
 from embedsmith.formats.hub import is_hub
 from embedsmith.formats.normalized import Bundle
 from embedsmith.formats.sources import locate
+from embedsmith.hashing import digest, fingerprint
 from embedsmith.lazy import Chain, Lazy, keyed
 from embedsmith.records import Instructions, Question, QuestionColumns, TrainingSet, column, pick_questions
 

@@ -6,7 +6,6 @@ from collections.abc import Collection as Paths
 from dataclasses import replace
 from pathlib import Path
 
-from embedsmith.artifacts import scratch_path, sync
 from embedsmith.errors import UserError
 from embedsmith.formats.beir import write_collection
 from embedsmith.formats.copies import question_key
@@ -15,6 +14,7 @@ from embedsmith.formats.examples import Dataset, rejected, unused
 from embedsmith.formats.inline import write_inline, write_pairs
 from embedsmith.formats.training import as_training_set
 from embedsmith.records import Collection, TrainingSet
+from embedsmith.storage import scratch_path, sync
 
 log = logging.getLogger(__name__)
 

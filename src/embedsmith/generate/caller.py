@@ -9,12 +9,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from embedsmith.artifacts import fingerprint
 from embedsmith.errors import UserError
 from embedsmith.generate.config import SdgConfig
 from embedsmith.generate.endpoint import Endpoint
 from embedsmith.generate.journal import Journal
 from embedsmith.generate.llm import Backend, CallFailed, Model, Reply, Request, api_key, estimate_tokens
+from embedsmith.hashing import fingerprint
 from embedsmith.progress import progress
 
 log = logging.getLogger(__name__)

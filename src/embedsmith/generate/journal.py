@@ -5,8 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from embedsmith.artifacts import STATE_DIR, fingerprint, sync, writing
 from embedsmith.errors import UserError
+from embedsmith.hashing import fingerprint
+from embedsmith.storage import STATE_DIR, sync, writing
 
 VERSION = 1
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedsmith.artifacts import fingerprint
 from embedsmith.documents.language import language_of
 from embedsmith.errors import UserError
 from embedsmith.generate.bundles import Bundle, Pair, Segment
 from embedsmith.generate.config import SdgConfig
 from embedsmith.generate.llm import estimate_tokens
+from embedsmith.hashing import fingerprint
 
 MOST_QUESTIONS = 15
 """In one reply. Models lose count of more."""

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from embedsmith.artifacts import Summary, digest, write_json
+from embedsmith.artifacts import Summary
 from embedsmith.documents.document import Document, Skipped
 from embedsmith.documents.folder import Listing, list_corpus
 from embedsmith.errors import UserError
@@ -20,8 +20,10 @@ from embedsmith.formats.spool import Shelf
 from embedsmith.formats.tables import write_jsonl
 from embedsmith.generate.bundles import Bundle, Hop, Pair, make_bundles
 from embedsmith.generate.config import RESULT_FILE, SKIPPED_FILE, SdgConfig
+from embedsmith.hashing import digest
 from embedsmith.lazy import Lazy
 from embedsmith.models.source import model_digest
+from embedsmith.storage import write_json
 
 if TYPE_CHECKING:
     from embedsmith.generate.questions import Questions

@@ -8,7 +8,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from embedsmith.errors import UserError, did_you_mean
-from embedsmith.settings import Settings, merged
+from embedsmith.overrides import merged
+from embedsmith.settings import Settings
 
 FILE_VARIABLE = "NEMOTRON_ENV_FILE"
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from embedsmith.artifacts import fingerprint
 from embedsmith.errors import UserError
+from embedsmith.hashing import fingerprint
 from embedsmith.models.folder import write_router
 from embedsmith.models.model import Advance, TextModel
 from embedsmith.models.source import TOWERS, has_two_towers, resolve_model

@@ -6,10 +6,10 @@
 from pathlib import Path
 from typing import Any
 
-from embedsmith.artifacts import write_json
 from embedsmith.errors import UserError
 from embedsmith.models.source import ROUTER_FILE, TOWERS, read_json, read_object, tower_folder
 from embedsmith.models.spec import IMAGE_FIELDS, DenseSpec, Kind, ModelSpec
+from embedsmith.storage import write_json
 
 FORMAT_VERSION = 2  # 2 adds token vectors and image settings; a folder without them is written as 1
 NEMOTRON_TEMPLATE = "question:{query} \n \n passage:{passage}"

@@ -14,8 +14,8 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from embedsmith.artifacts import fingerprint
 from embedsmith.errors import UserError
+from embedsmith.hashing import fingerprint
 from embedsmith.models.backbone import load_backbone
 from embedsmith.models.device import (
     OutOfMemory,

@@ -6,8 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from embedsmith.artifacts import digest, fingerprint, settle
+from embedsmith.artifacts import settle
 from embedsmith.errors import UserError
+from embedsmith.hashing import digest, fingerprint
 from embedsmith.records import Role
 
 # Pickled weights are left out on purpose: loading one can run code.

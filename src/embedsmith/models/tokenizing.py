@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer, normalizers, processors
 
-from embedsmith.artifacts import write_json
 from embedsmith.errors import UserError
 from embedsmith.models.folder import read_spec
 from embedsmith.models.images import Images
 from embedsmith.models.source import follow_pointers, read_json, resolve_model, tower_folder
 from embedsmith.models.spec import DenseSpec, Kind, ModelSpec, split_template
 from embedsmith.records import ImagePassage, Role
+from embedsmith.storage import write_json
 
 _TEMPLATE_NAME = "reranking"
 _TRAITS = ("pad_id", "cut_side", "uses_types", "splits_special")

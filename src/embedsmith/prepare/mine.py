@@ -7,12 +7,13 @@ from typing import Any, Literal, Self
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
 from embedsmith import distributed
-from embedsmith.artifacts import Output, Summary, digest
+from embedsmith.artifacts import Output, Summary
 from embedsmith.errors import UserError
 from embedsmith.formats.corpus_json import new_corpus_folders, write_with_corpora
 from embedsmith.formats.examples import Dataset
 from embedsmith.formats.sources import locate
 from embedsmith.formats.training import as_training_set, source_digest
+from embedsmith.hashing import digest
 from embedsmith.layout import Layout
 from embedsmith.models.source import model_digest
 from embedsmith.settings import LoadSettings, LocalPath, SpecSettings

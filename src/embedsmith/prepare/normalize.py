@@ -14,7 +14,6 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from embedsmith.artifacts import STATE_DIR, atomic, exclusive, fingerprint, write_json
 from embedsmith.errors import UserError
 from embedsmith.formats import normalized
 from embedsmith.formats.corpora import OCR_COLUMNS, Corpus, has_images
@@ -24,8 +23,10 @@ from embedsmith.formats.normalized import METADATA
 from embedsmith.formats.sources import locate
 from embedsmith.formats.tables import read_json, record_batches
 from embedsmith.formats.training import Entry, as_training_set, entries, source_digest
+from embedsmith.hashing import fingerprint
 from embedsmith.progress import progress
 from embedsmith.records import ImagePassage, text_of
+from embedsmith.storage import STATE_DIR, atomic, exclusive, write_json
 
 log = logging.getLogger(__name__)
 

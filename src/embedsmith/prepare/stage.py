@@ -10,7 +10,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from embedsmith import distributed
-from embedsmith.artifacts import Output, Summary, digest
+from embedsmith.artifacts import Output, Summary
 from embedsmith.errors import UserError
 from embedsmith.formats import beir
 from embedsmith.formats.copies import question_key
@@ -20,6 +20,7 @@ from embedsmith.formats.holdout import DEV_SHARE
 from embedsmith.formats.hub import local_path
 from embedsmith.formats.sources import locate
 from embedsmith.formats.training import read_training_set, source_digest
+from embedsmith.hashing import digest
 from embedsmith.models.source import model_digest
 from embedsmith.prepare import assemble
 from embedsmith.prepare.generated import read_documents, record_files

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from embedsmith.artifacts import STATE_DIR, Output, Summary, read_log, read_stored, write_json
+from embedsmith.artifacts import Output, Summary
 from embedsmith.layout import Layout
 from embedsmith.models.source import follow_pointers, read_json
-from embedsmith.settings import Settings, StageSettings, parse_overrides
+from embedsmith.overrides import parse_overrides
+from embedsmith.settings import Settings, StageSettings
+from embedsmith.storage import STATE_DIR, read_log, read_stored, write_json
 
 FORMAT_VERSION = 1
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedsmith.artifacts import remove
+from embedsmith.storage import remove
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,13 @@ import numpy as np
 import xxhash
 
 from embedsmith import distributed
-from embedsmith.artifacts import atomic, digest
 from embedsmith.errors import UserError
+from embedsmith.hashing import digest
 from embedsmith.models.rows import split_rows
 from embedsmith.progress import progress
 from embedsmith.records import Role
 from embedsmith.search.shards import can_write, dropped_if_damaged, read_array, shards_in
+from embedsmith.storage import atomic
 
 if TYPE_CHECKING:
     from embedsmith.models.embedder import Embedder

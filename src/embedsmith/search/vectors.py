@@ -11,12 +11,12 @@ import numpy as np
 import xxhash
 
 from embedsmith import distributed
-from embedsmith.artifacts import atomic, writing
 from embedsmith.errors import UserError
 from embedsmith.progress import progress
 from embedsmith.records import Role
 from embedsmith.search.shards import can_write, dropped_if_damaged, read_array, shards_in
 from embedsmith.search.token_cache import token_vectors
+from embedsmith.storage import atomic, writing
 
 if TYPE_CHECKING:
     from embedsmith.models.embedder import Embedder

@@ -10,12 +10,12 @@ import numpy as np
 import Stemmer
 import xxhash
 
-from embedsmith.artifacts import atomic
 from embedsmith.errors import UserError
 from embedsmith.records import text_of
 from embedsmith.search.lexical import Bm25, terms
 from embedsmith.search.shards import dropped_if_damaged, read_array
 from embedsmith.search.windows import whole
+from embedsmith.storage import atomic
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from embedsmith.artifacts import digest
 from embedsmith.errors import UserError
 from embedsmith.export import manifest as manifests
 from embedsmith.export.manifest import Manifest, errors, files_by_role, probe_texts
 from embedsmith.export.runtime import RUNTIME_ERRORS, OnnxRunner, cores
+from embedsmith.hashing import digest
 from embedsmith.models.folder import folder_kind, read_spec
 from embedsmith.models.images import reads_images
 from embedsmith.models.rows import Run, by_role

@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 import httpx
 
-from embedsmith.artifacts import STATE_DIR, Summary
+from embedsmith.artifacts import Summary
 from embedsmith.errors import UserError
 from embedsmith.serve.server import bind
 from embedsmith.serve.stage import DeployConfig, deploy
+from embedsmith.storage import STATE_DIR
 
 
 def becomes_healthy(config: DeployConfig, url: str, running: Callable[[], bool]) -> bool:

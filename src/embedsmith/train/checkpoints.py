@@ -9,20 +9,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from embedsmith.artifacts import (
-    STATE_DIR,
-    atomic,
-    digest,
-    fingerprint,
-    read_log,
-    read_stored,
-    remove,
-    sync,
-    write_json,
-    writing,
-)
 from embedsmith.errors import UserError
+from embedsmith.hashing import digest, fingerprint
 from embedsmith.models.source import follow_pointers, read_object
+from embedsmith.storage import STATE_DIR, atomic, read_log, read_stored, remove, sync, write_json, writing
 
 log = logging.getLogger(__name__)
 

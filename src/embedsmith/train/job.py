@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from embedsmith import distributed
-from embedsmith.artifacts import STATE_DIR, Summary, exclusive
+from embedsmith.artifacts import Summary
 from embedsmith.errors import UserError
 from embedsmith.models.embedder import Embedder
 from embedsmith.models.model import TextModel
@@ -24,6 +24,7 @@ from embedsmith.models.reranker import Reranker
 from embedsmith.progress import duration
 from embedsmith.records import TrainingSet
 from embedsmith.search.vectors import VectorCache
+from embedsmith.storage import STATE_DIR, exclusive
 from embedsmith.train import head, lora, recipe
 from embedsmith.train.batch import Phase, Plan
 from embedsmith.train.checkpoints import STATE_FILE, Checkpoints, progress_of

@@ -18,9 +18,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from embedsmith import distributed
-from embedsmith.artifacts import write_json
 from embedsmith.errors import UserError
 from embedsmith.models.model import TextModel
+from embedsmith.storage import write_json
 from embedsmith.train import lora
 from embedsmith.train.batch import Plan
 from embedsmith.train.checkpoints import STATE_FILE, Checkpoints, progress_of

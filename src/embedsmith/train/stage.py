@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field, PositiveInt
 
 from embedsmith import distributed
-from embedsmith.artifacts import STATE_DIR, Output, Summary
+from embedsmith.artifacts import Output, Summary
 from embedsmith.documents.prose import code_share
 from embedsmith.errors import UserError
 from embedsmith.formats.training import read_training_set, source_digest
 from embedsmith.models.source import model_digest, resolve_model
 from embedsmith.records import TrainingSet, column, pick_questions, texts_of
 from embedsmith.settings import DEFAULT_MODELS
+from embedsmith.storage import STATE_DIR
 from embedsmith.train.checkpoints import Checkpoints
 from embedsmith.train.config import Sources, TrainConfig, plain
 from embedsmith.train.data import as_collection, hold_out, read_rows

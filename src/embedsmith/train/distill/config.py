@@ -4,8 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from embedsmith.artifacts import digest
 from embedsmith.errors import UserError
+from embedsmith.hashing import digest
 from embedsmith.models.source import model_digest
 from embedsmith.settings import LocalPath, Settings, SpecSettings
 
