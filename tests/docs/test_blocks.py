@@ -28,7 +28,7 @@ from manual import PAGES, ROOT, blocks
 from scripted_llm import ScriptedLLM
 
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs" / "tutorial.md"
-MEASURED = ("benchmarks.md", "scale.md")  # their commands need real collections, and hours
+MEASURED = ("benchmarks.md",)  # its commands need real collections, and hours
 NEEDS_MORE = re.compile(r"--nproc-per-node|--run |--batch |backend=(nim|vllm)|export_to_trt=true")
 CLIENTS = re.compile(r"^(?:from|import) (openai|langchain_\w+|cohere)", re.MULTILINE)
 

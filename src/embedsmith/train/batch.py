@@ -82,7 +82,7 @@ class Phase:
     epochs: int
     steps_per_epoch: int
     make_epoch: Callable[[int], list[Step]]
-    haste: float = 1  # multiplies the default learning rate
+    by_passage: bool = False  # such a phase has learning rates of its own
 
 
 class Plan:
@@ -99,6 +99,9 @@ class Plan:
 
     def epoch(self, step: int) -> int:
         return bisect_right(self._starts, step) - 1
+
+    def phase(self, step: int) -> Phase:
+        return self._epochs[self.epoch(step)][0]
 
     def batches(self, step: int) -> list[Batch]:
         epoch = self.epoch(step)

@@ -19,7 +19,6 @@ _CLUSTER = 12
 _QUESTIONS_AT_ONCE = 16  # a passage with more comes round again in the same epoch
 _WINDOW = 8192  # passages that are clustered together, when their turn comes
 _WORDING_CHARS = 400
-_STEPS_AT_PLAIN_RATE, _MOST_HASTE = 180, 2.5  # a shorter run needs larger steps to get as far
 
 _Unit = tuple[str, list[int]]  # a passage's id and some of its questions
 
@@ -79,9 +78,8 @@ def by_passage(
         + (negatives if any(pick(column(examples.questions, "negatives"), rows)) else 0)
         - 1
     )
-    haste = min(_MOST_HASTE, max(1, math.sqrt(_STEPS_AT_PLAIN_RATE / epochs / sum(counts))))
     description = f"{len(rows):,} questions by passage, about {against} negatives each"
-    return Phase(description, epochs, sum(counts), make_epoch, haste)
+    return Phase(description, epochs, sum(counts), make_epoch, by_passage=True)
 
 
 def _questions_by_passage(examples: Examples, rows: Sequence[int]) -> dict[str, list[int]]:

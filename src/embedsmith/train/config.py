@@ -101,8 +101,8 @@ class TrainConfig(DistillSettings, StageSettings, LoadSettings, SpecSettings, Pa
     learning_rate: PositiveFloat | None = None
     """The peak learning rate. Default: by the model's width, the kind of batch and the run's length."""
     embedding_lr_factor: PositiveFloat | None = None
-    """The word embeddings' learning rate over the others'. Default: for a small embedder 20, or 60 with
-    cut-out queries; 1 in groups and for other models."""
+    """The word embeddings' learning rate over the others'. Default: for a small embedder 5 by passage, 60 on
+    cut-out queries alone, else 20; 1 in groups and for other models."""
     lr_warmup_steps: NonNegativeInt | None = 5
     """Steps in which the learning rate rises. null: a tenth of the run, at most 1000."""
     lr_decay_style: Literal["linear", "cosine", "constant", "inverse-square-root"] = "linear"

@@ -25,7 +25,7 @@ from embedsmith.progress import duration
 from embedsmith.records import TrainingSet
 from embedsmith.search.vectors import VectorCache
 from embedsmith.storage import STATE_DIR, exclusive
-from embedsmith.train import head, lora, recipe
+from embedsmith.train import head, lora, rates, recipe
 from embedsmith.train.batch import Phase, Plan
 from embedsmith.train.checkpoints import STATE_FILE, Checkpoints, progress_of
 from embedsmith.train.config import TrainConfig
@@ -103,7 +103,6 @@ def run_training(
             betas=config.adam_betas,
             eps=config.adam_eps,
             max_grad_norm=config.max_grad_norm,
-            embedding_lr_factor=recipe.embedding_lr_factor(config, data, model),
             heads=heads,
             head_lr_factor=config.distill_losses.projection_lr_factor if config.distill_losses else 1,
         )
@@ -125,9 +124,16 @@ def run_training(
         )
         stop_signal = signal.Signals[config.preemption_signal] if config.preemption_signal else None
         with closing(monitor):
-            rates = recipe.schedule(config, model, plan, total)
             finished = fit(
-                runner, optimizer, plan, steps, rates, monitor, seed=config.seed, stop_signal=stop_signal
+                runner,
+                optimizer,
+                plan,
+                steps,
+                rates.schedule(config, model, plan, total),
+                monitor,
+                word_factor=rates.word_factor(config, data, model, plan),
+                seed=config.seed,
+                stop_signal=stop_signal,
             )
         distributed.barrier()
     if stop_signal and not finished:

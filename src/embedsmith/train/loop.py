@@ -27,7 +27,12 @@ T = TypeVar("T")
 
 
 def update(
-    runner: Runner, optimizer: Optimizer, batches: list[Batch], learning_rate: float, seed: int = 0
+    runner: Runner,
+    optimizer: Optimizer,
+    batches: list[Batch],
+    learning_rate: float,
+    seed: int = 0,
+    word_factor: float = 1.0,
 ) -> Metrics:
     """One step. The weights stay as they were if its loss or gradients are not finite.
 
@@ -45,7 +50,7 @@ def update(
     norm = optimizer.combine_gradients()
     loss, accuracy = (float(sum(values)) for values in zip(*results, strict=True))
     if math.isfinite(loss + norm):
-        optimizer.step(learning_rate)
+        optimizer.step(learning_rate, word_factor)
     return {
         "loss": loss,
         "train_accuracy": accuracy,
@@ -95,6 +100,7 @@ def fit(
     schedule: Callable[[int], float],
     after_step: Callable[[int, Metrics, bool], None],
     *,
+    word_factor: Callable[[int], float] = lambda _: 1.0,
     seed: int = 0,
     stop_signal: signal.Signals | None = signal.SIGTERM,
 ) -> bool:
@@ -107,7 +113,9 @@ def fit(
             start = time.perf_counter()
             batches = next(upcoming)
             network.compile_for(3 * _tokens(batches) * (steps.stop - step) / distributed.size())
-            metrics = update(runner, optimizer, batches, schedule(step), hash((seed, step)))
+            metrics = update(
+                runner, optimizer, batches, schedule(step), hash((seed, step)), word_factor(step)
+            )
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
                 raise not_finite(runner.model, batches, step, metrics["loss"], metrics["grad_norm"])
             metrics["mem"] = torch.cuda.max_memory_allocated(device) / 1e9 if device.type == "cuda" else 0.0

@@ -61,7 +61,6 @@ class Optimizer:
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         max_grad_norm: float | None = 1.0,
-        embedding_lr_factor: float = 1.0,
         heads: Mapping[str, Tensor] | None = None,
         head_lr_factor: float = 1.0,
     ) -> None:
@@ -71,9 +70,9 @@ class Optimizer:
             name: weight for name, weight in network.named_parameters() if weight.requires_grad
         }
         words = network.model.get_input_embeddings()
-        groups: dict[tuple[float, float], list[Tensor]] = {}
+        groups: dict[tuple[float | None, float], list[Tensor]] = {}
         for name, weight in self.weights.items():
-            factor = embedding_lr_factor if weight is words.weight else 1.0
+            factor = None if weight is words.weight else 1.0  # each step gives the words' own
             decay = 0.0 if name.endswith(".bias") or "norm" in name.lower() else weight_decay
             groups.setdefault((factor, decay), []).append(weight)
         listed = list(groups.items())
@@ -112,9 +111,9 @@ class Optimizer:
             torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
         return norm
 
-    def step(self, learning_rate: float) -> None:
+    def step(self, learning_rate: float, word_factor: float = 1.0) -> None:
         for group in self._adam.param_groups:
-            group["lr"] = learning_rate * group["factor"]
+            group["lr"] = learning_rate * (word_factor if group["factor"] is None else group["factor"])
         self._adam.step()
         self.clear()
 

@@ -1,9 +1,6 @@
-"""From settings, data and a model to the plan and the learning rates: every default that depends on them."""
+"""From settings, data and a model to the plan, with every default that depends on them."""
 
-from bisect import bisect_right
-from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate
 
 import numpy as np
 
@@ -21,10 +18,9 @@ from embedsmith.train.by_index import MOST_PASSAGES, asked_first, by_index, labe
 from embedsmith.train.by_passage import by_passage
 from embedsmith.train.config import TrainConfig
 from embedsmith.train.examples import Examples
-from embedsmith.train.optimizer import Schedule
+from embedsmith.train.rates import SMALL_WIDTH
 
 _LONGEST_BY_DEFAULT = 512
-_SMALL_WIDTH = 768
 _PLAIN_TEMPERATURE, _TEMPERATURES = 1 / 30, (0.02, 0.0625)
 _PROBES, _FEWEST_PROBES = 64, 16
 
@@ -163,44 +159,6 @@ def validation_plan(config: TrainConfig, data: TrainingSet, model: TextModel, to
     )
 
 
-def schedule(config: TrainConfig, model: TextModel, plan: Plan, steps: int) -> Callable[[int], float]:
-    """The learning rate at each of `steps`. It rises and falls in each phase, unless its end is given."""
-    lengths = [phase.epochs * phase.steps_per_epoch for phase in plan.phases]
-    starts = [0] if config.lr_decay_steps else [at for at in accumulate(lengths, initial=0) if at < steps]
-    parts = [
-        _one_schedule(config, model, end - at, phase.haste)
-        for at, end, phase in zip(starts, [*starts[1:], steps], plan.phases, strict=False)
-    ]
-
-    def rate(step: int) -> float:
-        part = bisect_right(starts, step) - 1
-        return parts[part](step - starts[part])
-
-    return rate
-
-
-def _one_schedule(config: TrainConfig, model: TextModel, steps: int, haste: float) -> Schedule:
-    # Wider models want proportionally smaller steps, and adapters larger ones.
-    rate = 6e-5 * haste if config.kind == "embedder" and not config.grouped else 3e-5
-    peak = config.learning_rate or rate * min(1, 384 / model.network.width) * (5 if config.lora_dim else 1)
-    warmup = min(1000, steps // 10) if config.lr_warmup_steps is None else config.lr_warmup_steps
-    return Schedule(
-        peak=peak,
-        start=peak / 10 if config.init_lr is None else config.init_lr,
-        floor=peak / 100 if config.min_lr is None else config.min_lr,
-        warmup=min(warmup, steps - 1),
-        end=config.lr_decay_steps or steps,
-        style=config.lr_decay_style,
-    )
-
-
-def embedding_lr_factor(config: TrainConfig, data: TrainingSet, model: TextModel) -> float:
-    """Each word is seen seldom, so its embedding needs larger steps to learn the domain's terms."""
-    if config.kind == "reranker" or config.grouped or model.network.width > _SMALL_WIDTH:
-        return config.embedding_lr_factor or 1
-    return config.embedding_lr_factor or (60 if set(column(data.questions, "origin")) == {"cutout"} else 20)
-
-
 def examples_of(config: TrainConfig, data: TrainingSet, model: TextModel) -> Examples:
     spec = model.spec
     return Examples(
@@ -217,7 +175,7 @@ def examples_of(config: TrainConfig, data: TrainingSet, model: TextModel) -> Exa
 def grouping_of(config: TrainConfig, model: TextModel, rows: int, tokens: int) -> Grouping:
     local = config.local_batch_size or 4
     size = 128 if rows >= 2000 else max(16, min(64, rows // 8))
-    if config.kind == "reranker" and model.network.width <= _SMALL_WIDTH and rows < 2000:
+    if config.kind == "reranker" and model.network.width <= SMALL_WIDTH and rows < 2000:
         size = 8
     if config.in_batch_negatives:
         size = max(1, size // (local * distributed.size())) * local * distributed.size()
