@@ -55,10 +55,13 @@ def run_peer(options: argparse.Namespace, folder: Path) -> dict[str, object]:
     if options.who == "nvidia":
         race_peers.nvidia(model, mined["rows"], *settings)
     else:
-        race_peers.sentence_transformers(model, read_training_set(options.collection), *settings)
+        race_peers.sentence_transformers(
+            model, read_training_set(options.collection), *settings, options.scale
+        )
     model.save(str(folder), create_model_card=False)
     return {
-        "settings": "epochs={:g} batch={} rate={:g}".format(*settings),
+        "settings": "epochs={:g} batch={} rate={:g}".format(*settings)
+        + f" scale={options.scale:g}" * (options.who == "st"),
         "seconds": np.add(clock.read(), mined["seconds"]).tolist(),
         "mining_seconds": mined["seconds"],
         "folder": folder,
@@ -120,6 +123,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=float, default=1)
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--rate", type=float, default=6e-5)
+    parser.add_argument("--scale", type=float, default=20, help="for st: multiplies the cosines")
     options = parser.parse_args()
 
     options.out.mkdir(parents=True, exist_ok=True)

@@ -70,7 +70,7 @@ def nvidia(model: SentenceTransformer, rows: list[list[str]], epochs: float, bat
 
 
 def sentence_transformers(
-    model: SentenceTransformer, data: TrainingSet, epochs: float, batch: int, rate: float
+    model: SentenceTransformer, data: TrainingSet, epochs: float, batch: int, rate: float, scale: float
 ) -> None:
     """Pairs with in-batch negatives and no duplicates in a batch, by its own trainer."""
     pairs = [
@@ -91,5 +91,5 @@ def sentence_transformers(
             report_to="none",
             disable_tqdm=True,
         )
-        loss = MultipleNegativesRankingLoss(model, scale=20)
+        loss = MultipleNegativesRankingLoss(model, scale=scale)
         SentenceTransformerTrainer(model, arguments, Dataset.from_list(pairs), loss=loss).train()
