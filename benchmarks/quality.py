@@ -11,6 +11,7 @@ and raises every score. A run that is finished under RUNS is read, not repeated.
 import argparse
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -98,7 +99,7 @@ def main():
     parser.add_argument("--labels", action="store_true")
     parser.add_argument("--collections", nargs="+")
     parser.add_argument("--documents", type=int)
-    settings = [word for word in sys.argv[1:] if word.partition("=")[0].isidentifier() and "=" in word]
+    settings = [word for word in sys.argv[1:] if re.match(r"[\w.]+=", word)]
     options = parser.parse_args([word for word in sys.argv[1:] if word not in settings])
 
     rows = []

@@ -21,7 +21,7 @@ from embedsmith.nemo.automodel import read_train_config
 from embedsmith.train.batch import Phase, Plan
 from embedsmith.train.distill.by_losses import Sides, group_losses, neighbours, new_projection
 from embedsmith.train.distill.config import Losses
-from embedsmith.train.recipe import schedule
+from embedsmith.train.rates import schedule
 
 pytest.importorskip("nemo_automodel")
 
